@@ -1,0 +1,45 @@
+"""Weight initialization for JAX and Flax."""
+
+from jinit import testing as testing
+from jinit.initializers.base import Initializer as Initializer
+from jinit.initializers.constants import (
+    constant as constant,
+    ones as ones,
+    ones_init as ones_init,
+    zeros as zeros,
+    zeros_init as zeros_init,
+)
+from jinit.initializers.gains import (
+    CriticalPoint as CriticalPoint,
+    critical_point as critical_point,
+    gain as gain,
+    pytorch_gain as pytorch_gain,
+)
+from jinit.initializers.independent import (
+    normal as normal,
+    truncated_normal as truncated_normal,
+    uniform as uniform,
+)
+from jinit.initializers.mirrored import mirrored as mirrored
+from jinit.initializers.orthogonal import (
+    delta_orthogonal as delta_orthogonal,
+    identity as identity,
+    orthogonal as orthogonal,
+)
+from jinit.initializers.scaling import (
+    classic_uniform as classic_uniform,
+    glorot_normal as glorot_normal,
+    glorot_uniform as glorot_uniform,
+    he_normal as he_normal,
+    he_uniform as he_uniform,
+    kaiming_normal as kaiming_normal,
+    kaiming_uniform as kaiming_uniform,
+    lecun_normal as lecun_normal,
+    lecun_uniform as lecun_uniform,
+    variance_scaling as variance_scaling,
+    xavier_normal as xavier_normal,
+    xavier_uniform as xavier_uniform,
+)
+from jinit.initializers.sinusoidal import sinusoidal as sinusoidal
+from jinit.initializers.sparse import masked as masked, sparse as sparse
+from jinit.initializers.textbook import for_activation as for_activation

@@ -1,0 +1,1 @@
+"""`(key, shape, dtype) -> array`. Nothing in this package knows about models."""

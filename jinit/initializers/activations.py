@@ -1,0 +1,108 @@
+"""Activations by name, and the name of a function from its values."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Self, TypeAlias
+
+import jax
+import numpy as np
+from jax import Array, numpy as jnp
+
+from jinit.initializers.arguments import as_real, check_choice
+
+ActivationLike: TypeAlias = str | Callable[[Array], Any] | None
+
+# Straight on each side of zero, with this slope on the left. These have closed forms.
+_SLOPES = {"linear": 1.0, "identity": 1.0, "relu": 0.0, "leaky_relu": 0.01}
+_CURVES: dict[str, Callable[[Array], Array]] = {
+    "tanh": jnp.tanh,
+    "sigmoid": jax.nn.sigmoid,
+    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "silu": jax.nn.silu,
+    "swish": jax.nn.silu,
+    "elu": jax.nn.elu,
+    "celu": jax.nn.celu,
+    "selu": jax.nn.selu,
+    "softplus": jax.nn.softplus,
+    "mish": jax.nn.mish,
+    "relu6": jax.nn.relu6,
+    "hard_tanh": jax.nn.hard_tanh,
+    "hard_sigmoid": jax.nn.hard_sigmoid,
+    "hard_silu": jax.nn.hard_silu,
+    "soft_sign": jax.nn.soft_sign,
+    "sin": jnp.sin,
+}
+PROBES = np.linspace(-8, 8, 65, dtype=np.float32)
+_TOLERANCE = 2e-3  # Lets gelu's tanh form and constants rounded to bfloat16 keep their names.
+
+
+class Activation(str):
+    """A pointwise function. It equals its name, which is `"custom"` if it has none."""
+
+    function: Callable[[Array], Any]
+    slope: float | None
+    """The slope left of zero, if the function is a leaky relu, a relu or the identity."""
+
+    def __new__(cls, name: str, function: Callable[[Array], Any], slope: float | None) -> Self:
+        self = super().__new__(cls, name)
+        self.function, self.slope = function, slope
+        return self
+
+    def __getnewargs__(self) -> Any:
+        return str(self), self.function, self.slope
+
+    def __call__(self, x: np.ndarray) -> np.ndarray:
+        """The function's values as float64, computed now even under `jit`."""
+        if self.slope is not None:
+            return np.where(x > 0, x, self.slope * x).astype(np.float64)
+        return evaluate(self.function, x)
+
+
+def as_activation(activation: ActivationLike, negative_slope: float | None = None) -> Activation:
+    """Look up a name, or identify a callable. A `negative_slope` makes a relu leaky."""
+    if isinstance(activation, Activation):
+        found = activation
+    elif callable(activation):
+        found = _identify(activation)
+    else:
+        name = "linear" if activation is None else activation
+        check_choice("activation (if not a function)", name, [*_SLOPES, *_CURVES])
+        found = _leaky(_SLOPES[name]) if name in _SLOPES else Activation(name, _CURVES[name], None)
+    if negative_slope is None:
+        return found
+    if found not in ("relu", "leaky_relu"):
+        raise ValueError(f"negative_slope belongs to leaky_relu, but the activation is {found}.")
+    return _leaky(as_real("negative_slope", negative_slope))
+
+
+def evaluate(function: Callable[[Array], Any], x: np.ndarray) -> np.ndarray:
+    """`function(x)` as float64, computed now even under `jit`."""
+    with jax.ensure_compile_time_eval():
+        y = np.asarray(function(jnp.asarray(x, jnp.float32)), np.float64)
+    if y.shape != x.shape:
+        raise ValueError(f"activation must be pointwise, but it maps {x.shape} to {y.shape}.")
+    return y
+
+
+def _leaky(slope: float) -> Activation:
+    name = {0.0: "relu", 1.0: "linear"}.get(slope, "leaky_relu")
+    return Activation(name, functools.partial(jax.nn.leaky_relu, negative_slope=slope), slope)
+
+
+def _identify(function: Callable[[Array], Any]) -> Activation:
+    y = evaluate(function, PROBES)
+    others_changed = evaluate(function, np.where(PROBES < 0, 0, PROBES))
+    if not np.allclose(y[PROBES > 0], others_changed[PROBES > 0], rtol=1e-5, equal_nan=True):
+        raise ValueError("activation must be pointwise, but one output depends on other inputs.")
+    slope = float(f"{y[0] / PROBES[0]:.6g}") + 0.0
+    if np.isfinite(slope) and np.allclose(y, _leaky(slope)(PROBES), rtol=1e-5, atol=0):
+        return _leaky(slope)
+    matches = (name for name, known in _known().items() if np.allclose(y, known, *[_TOLERANCE] * 2))
+    return Activation(next(matches, "custom"), function, None)
+
+
+@functools.cache
+def _known() -> dict[str, np.ndarray]:
+    with jax.core.eval_context():
+        values = jax.jit(lambda x: jnp.stack([f(x) for f in _CURVES.values()]))(PROBES)
+    return dict(zip(_CURVES, np.asarray(values), strict=True))

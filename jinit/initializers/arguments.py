@@ -1,0 +1,136 @@
+"""Checks that turn a user's arguments into plain values, or into an error that says what to do."""
+
+import operator
+import warnings
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import numpy as jnp
+from jax.typing import DTypeLike
+
+
+def as_value(name: str, value: Any, kinds: str = "biuf") -> Any:
+    """A Python number, a read-only array, or a tracer. NaN is refused."""
+    if isinstance(value, jax.core.Tracer):
+        return value
+    array = np.array(value)
+    if array.dtype.kind == "V" or (array.dtype.kind == "f" and array.dtype.itemsize < 4):
+        array = array.astype(np.float32)  # bfloat16 and its kin
+    if array.dtype.kind not in kinds:
+        raise TypeError(f"{name} must be a real number or an array of them, got {value!r}.")
+    if np.isnan(array).any():
+        raise ValueError(f"{name} must not be NaN.")
+    array.flags.writeable = False
+    return array if array.ndim else array.item()
+
+
+def as_real(name: str, value: Any, *, infinite: bool = False) -> Any:
+    """Like `as_value`, for a float that is finite unless `infinite` is set."""
+    value = as_value(name, value)
+    if not (infinite or isinstance(value, jax.core.Tracer) or np.isfinite(value).all()):
+        raise ValueError(f"{name} must be finite, got {value}.")
+    return float(value) if isinstance(value, int) else value
+
+
+def as_scale(name: str, value: Any) -> Any:
+    """Like `as_real`, for a value that is not negative."""
+    value = as_real(name, value)
+    if not isinstance(value, jax.core.Tracer) and np.any(value < 0):
+        raise ValueError(f"{name} must not be negative, got {value}.")
+    return value
+
+
+def as_count(name: str, value: Any) -> int:
+    """A whole number of at least 1."""
+    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < 1:
+        raise ValueError(f"{name} must be a whole number of at least 1, got {value!r}.")
+    return int(value)
+
+
+def check_order(**bounds: Any) -> None:
+    """Check that the first keyword is below the second."""
+    (low_name, low), (high_name, high) = bounds.items()
+    if not any(isinstance(x, jax.core.Tracer) for x in (low, high)) and np.any(low >= high):
+        raise ValueError(f"{low_name} must be below {high_name}, got {low} and {high}.")
+
+
+def check_choice(name: str, value: object, choices: Collection[Any]) -> None:
+    """Check that a value is one of the choices, and list them if not."""
+    if value not in tuple(choices):
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}.")
+
+
+def check_broadcasts(name: str, value: Any, shape: tuple[int, ...]) -> None:
+    """Check that a value broadcasts to the weights' shape."""
+    own = getattr(value, "shape", ())
+    pairs = zip(own[::-1], shape[::-1], strict=False)
+    if len(own) > len(shape) or any(a not in (1, b) for a, b in pairs):
+        raise ValueError(f"{name} has shape {own}, which does not broadcast to {shape}.")
+
+
+def as_shape(shape: Any) -> tuple[int, ...]:
+    """A tuple of sizes."""
+    try:
+        sizes = tuple(map(operator.index, (shape,) if isinstance(shape, int) else shape))
+    except TypeError:
+        raise TypeError(
+            f"shape must be a sequence of whole numbers that are known when tracing, got {shape!r}."
+        ) from None
+    if sizes and min(sizes) < 0:
+        raise ValueError(f"shape must not have a negative size, got {sizes}.")
+    return sizes
+
+
+def as_dtype(dtype: DTypeLike | None, allow_integers: bool) -> np.dtype:
+    """The dtype that JAX will really use."""
+    used = np.dtype(jax.dtypes.canonicalize_dtype(float if dtype is None else dtype))
+    if dtype is not None and used != dtype and not any(dtype is x for x in (float, complex, int)):
+        message = f"{np.dtype(dtype)} needs jax_enable_x64, which is off; the weights are {used}."
+        warnings.warn(message, stacklevel=3)
+    if used.char != "f":
+        check_dtype(used, allow_integers)
+    return used
+
+
+def check_dtype(dtype: np.dtype, allow_integers: bool) -> None:
+    """Check that a dtype can hold weights."""
+    if not allow_integers and not (jnp.issubdtype(dtype, jnp.inexact) and _is_signed(dtype)):
+        raise ValueError(f"dtype must be a signed floating or complex type, got {dtype}.")
+
+
+def _is_signed(dtype: np.dtype) -> bool:
+    return float(jnp.finfo(dtype).min) < 0
+
+
+def is_key(value: Any) -> bool:
+    """Whether a value is an array of typed or legacy keys."""
+    return isinstance(value, jax.Array | np.ndarray) and (
+        jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+        or (value.dtype == np.uint32 and value.ndim > 0)
+    )
+
+
+def check_key(key: Any) -> None:
+    """Check that a value is exactly one key."""
+    if not is_key(key):
+        raise TypeError(f"key must be a JAX key such as jax.random.key(0), got {key!r}.")
+    if key.ndim > (key.dtype == np.uint32):
+        raise ValueError(f"key must be a single key, got shape {key.shape}. Use jax.vmap for many.")
+
+
+def spell(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
+    """A call as it would be typed."""
+
+    def text(value: Any) -> str:
+        if isinstance(value, type | np.dtype):
+            return repr(np.dtype(value).name)
+        if isinstance(value, jax.core.Tracer) or getattr(value, "size", 0) > 8:
+            return f"<{value.dtype}{list(value.shape)}>"
+        if isinstance(value, np.ndarray | np.generic | jax.Array):
+            return repr(value.tolist())
+        return getattr(value, "__name__", None) or repr(value)
+
+    words = [*map(text, args), *(f"{keyword}={text(x)}" for keyword, x in kwargs.items())]
+    return f"{name}({', '.join(words)})"

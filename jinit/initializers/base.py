@@ -1,0 +1,162 @@
+"""The protocol that every initializer follows."""
+
+import abc
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, ClassVar, NamedTuple, ParamSpec, Self, TypeAlias, TypeVar
+
+import jax
+import numpy as np
+from jax import Array, numpy as jnp
+from jax.sharding import NamedSharding, PartitionSpec
+from jax.typing import DTypeLike
+
+from jinit.initializers import arguments
+from jinit.initializers.placement import draw_sharded
+
+Shape: TypeAlias = tuple[int, ...]
+Scale: TypeAlias = Any
+"""A number, or an array that broadcasts to the weights. It may be traced."""
+
+_P = ParamSpec("_P")
+_I = TypeVar("_I", bound="Initializer")
+
+
+class Moments(NamedTuple):
+    """What is known about all entries of a weight together, before it is drawn."""
+
+    mean: Scale
+    variance: Scale
+    low: Scale = -math.inf
+    high: Scale = math.inf
+    kurtosis: Scale = 3.0
+    """An upper bound. It sets the standard error of a measured variance."""
+
+    def affine(self, scale: Scale, shift: Scale = 0.0) -> "Moments":
+        """The moments of `shift + scale * w`, for a scale that is not negative."""
+        xp: Any = jnp if any(isinstance(x, Array) for x in (scale, shift, *self)) else np
+        scale, shift = xp.broadcast_arrays(scale, shift)
+        means = shift + scale * self.mean
+        square = xp.mean(scale**2)
+        spread = xp.mean(scale**4) / xp.where(square > 0, square**2, 1)
+        low, high = (shift + scale * xp.where(scale > 0, x, 0) for x in (self.low, self.high))
+        variance = square * self.variance + xp.var(means)
+        kurtosis = self.kurtosis * xp.maximum(spread, 1)
+        return Moments(xp.mean(means), variance, xp.min(low), xp.max(high), kurtosis)
+
+    def diluted(self, share: Scale) -> "Moments":
+        """The moments if only this share of the entries is kept, and the rest are zero."""
+        mean = share * self.mean
+        variance = share * (self.variance + self.mean**2) - mean**2
+        kurtosis = self.kurtosis / max(share, 1e-30)
+        return Moments(mean, variance, min(self.low, 0), max(self.high, 0), kurtosis)
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Initializer(abc.ABC):
+    """A pure function `(key, shape, dtype=None, out_sharding=None) -> Array`, as a frozen value.
+
+    It compares, hashes, pickles, and prints as the call that made it.
+
+    >>> init = jinit.he_normal(mode="fan_out")
+    >>> init
+    he_normal(mode='fan_out')
+    >>> init(jax.random.key(0), (4, 8)).shape, round(init.variance((4, 8)), 6)
+    ((4, 8), 0.25)
+    """
+
+    _: dataclasses.KW_ONLY
+    dtype: DTypeLike | None = None
+    spelling: str = dataclasses.field(default="", compare=False)
+
+    is_random: ClassVar[bool] = True
+    allows_integers: ClassVar[bool] = False
+
+    @abc.abstractmethod
+    def draw(self, key: Array, shape: Shape, dtype: np.dtype) -> Array:
+        """Make the weights, from checked arguments and a shape that is not empty."""
+
+    @abc.abstractmethod
+    def moments(self, shape: Shape) -> Moments:
+        """The mean, variance and bounds of real weights of this shape."""
+
+    def __call__(
+        self,
+        key: Array,
+        shape: Sequence[int],
+        dtype: DTypeLike | None = None,
+        out_sharding: NamedSharding | PartitionSpec | None = None,
+    ) -> Array:
+        shape = arguments.as_shape(shape)
+        dtype = self.dtype if dtype is None else dtype
+        dtype = arguments.as_dtype(dtype, self.allows_integers)
+        if self.is_random:
+            arguments.check_key(key)
+        if out_sharding is not None:
+            key = key if self.is_random else jnp.zeros(())
+            return draw_sharded(self, key, shape, dtype, out_sharding, not self._is_traced())
+        return jnp.zeros(shape, dtype) if 0 in shape else self.draw(key, shape, dtype)
+
+    def variance(self, shape: Sequence[int]) -> Scale:
+        """The expected `|w - mean|²` over all entries of a weight of this shape."""
+        shape = arguments.as_shape(shape)
+        variance = 0.0 if 0 in shape else self.moments(shape).variance
+        return variance if isinstance(variance, jax.core.Tracer) else float(variance)
+
+    def for_layer(self, fan_in: float, fan_out: float, groups: int) -> Self:
+        """This initializer for a `(*window, in, out)` kernel whose true fans are known."""
+        return self
+
+    def __post_init__(self) -> None:
+        if self.dtype is not None:
+            object.__setattr__(self, "dtype", np.dtype(self.dtype))
+            arguments.check_dtype(np.dtype(self.dtype), self.allows_integers)
+
+    def __repr__(self) -> str:
+        return self.spelling or f"{type(self).__name__}{tuple(self._values())}"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Initializer) and self._identity() == other._identity()
+
+    def __hash__(self) -> int:
+        return hash(self._identity())
+
+    def _values(self) -> list[Any]:
+        return [getattr(self, field.name) for field in dataclasses.fields(self) if field.compare]
+
+    def _identity(self) -> Hashable:
+        return type(self), *map(_hashable, self._values())
+
+    def _is_traced(self) -> bool:
+        return any(
+            x._is_traced() if isinstance(x, Initializer) else isinstance(x, jax.core.Tracer)
+            for x in self._values()
+        )
+
+
+def factory(make: Callable[_P, _I]) -> Callable[_P, _I]:
+    """Mark a public constructor: its result prints as the call, and a forgotten call is caught."""
+
+    @functools.wraps(make)
+    def wrapper(*args: _P.args, **kwargs: _P.kwargs) -> _I:
+        if len(args) > 1 and arguments.is_key(args[0]):
+            name = make.__name__
+            raise TypeError(
+                f"jinit.{name} makes an initializer and was used as one. Call it first: "
+                f"write kernel_init=jinit.{name}(), with any arguments in the parentheses."
+            )
+        initializer = make(*args, **kwargs)
+        object.__setattr__(initializer, "spelling", arguments.spell(make.__name__, args, kwargs))
+        return initializer
+
+    return wrapper
+
+
+def _hashable(value: Any) -> Hashable:
+    if isinstance(value, np.ndarray):
+        return value.shape, value.dtype.name, value.tobytes()
+    if isinstance(value, np.dtype):
+        return value.name  # NumPy holds that float64 equals None.
+    return ("traced", id(value)) if isinstance(value, jax.core.Tracer) else value
