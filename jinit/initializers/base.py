@@ -106,26 +106,35 @@ class Initializer(abc.ABC):
         return variance if isinstance(variance, jax.core.Tracer) else float(variance)
 
     def for_layer(self, fan_in: float, fan_out: float, groups: int) -> Self:
-        """This initializer for a `(*window, in, out)` kernel whose true fans are known."""
+        """This initializer for a `(slices, *window, in, out)` kernel with these true fans."""
         return self
+
+    @property
+    def needs_layout(self) -> bool:
+        """Whether it matters how the axes are arranged, even if the fans are known."""
+        return False
 
     def __post_init__(self) -> None:
         if self.dtype is not None:
             object.__setattr__(self, "dtype", np.dtype(self.dtype))
             arguments.check_dtype(np.dtype(self.dtype), self.allows_integers)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
     def __repr__(self) -> str:
         return self.spelling or f"{type(self).__name__}{tuple(self._values())}"
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Initializer) and self._identity() == other._identity()
+        return isinstance(other, Initializer) and self._identity == other._identity
 
     def __hash__(self) -> int:
-        return hash(self._identity())
+        return hash(self._identity)
 
     def _values(self) -> list[Any]:
         return [getattr(self, field.name) for field in dataclasses.fields(self) if field.compare]
 
+    @functools.cached_property
     def _identity(self) -> Hashable:
         return type(self), *map(_hashable, self._values())
 

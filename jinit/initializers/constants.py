@@ -1,6 +1,7 @@
 """Weights that are given, not drawn."""
 
 import dataclasses
+import math
 from typing import Any
 
 import jax
@@ -8,7 +9,8 @@ import numpy as np
 from jax import Array, numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
-from jinit.initializers.arguments import as_value, check_broadcasts
+from jinit.initializers.arguments import as_value, check_broadcasts, is_key
+from jinit.initializers.host import adopt, aligned_empty, runs_on_host
 from jinit.initializers.base import Initializer, Moments, Shape, factory
 from jinit.initializers.precision import check_fits
 
@@ -29,9 +31,14 @@ class Constant(Initializer):
         return super().__call__(key, shape, *args, **kwargs)
 
     def draw(self, key: Array, shape: Shape, dtype: np.dtype) -> Array:
-        return jnp.full(shape, self.cast(shape, dtype), dtype)
+        value = self._cast(shape, dtype)
+        if isinstance(value, np.ndarray) and is_key(key) and runs_on_host(key):
+            out = aligned_empty(math.prod(shape), dtype).reshape(shape)
+            out[...] = value
+            return adopt(out, key)
+        return jnp.full(shape, value, dtype)
 
-    def cast(self, shape: Shape, dtype: np.dtype) -> Any:
+    def _cast(self, shape: Shape, dtype: np.dtype) -> Any:
         """The value in this dtype, which must be able to hold it."""
         check_broadcasts("value", self.value, shape)
         if isinstance(self.value, jax.core.Tracer):

@@ -36,9 +36,6 @@ class Distribution(abc.ABC):
     scale: Scale
     shift: Scale
 
-    def __init_subclass__(cls) -> None:
-        jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True)(cls))
-
     @abc.abstractmethod
     def standard(self, unit: Array) -> Array:
         """z, from a draw of U[0, 1)."""
@@ -64,6 +61,7 @@ class Distribution(abc.ABC):
         return self.standard_moments().affine(self.scale, self.shift)
 
 
+@jax.tree_util.register_dataclass
 class Uniform(Distribution):
     """z is uniform on [-1, 1), or on a disc."""
 
@@ -77,6 +75,7 @@ class Uniform(Distribution):
         return Moments(0.0, 1 / 3, -1.0, 1.0, kurtosis=1.8)
 
 
+@jax.tree_util.register_dataclass
 class Normal(Distribution):
     """z is a unit normal."""
 
@@ -88,6 +87,7 @@ class Normal(Distribution):
         return Moments(0.0, 1.0)
 
 
+@jax.tree_util.register_dataclass
 class TwoSigmaNormal(Distribution):
     """z is a unit normal cut off at ±2: the usual case, and the cheapest."""
 
@@ -108,6 +108,8 @@ class TwoSigmaNormal(Distribution):
         return Moments(0.0, TWO_SIGMA_STD**2, -2.0, 2.0, kurtosis=2.37)
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
 class TruncatedNormal(Distribution):
     """z is a unit normal cut off at `lower` and `upper`."""
 

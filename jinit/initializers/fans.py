@@ -83,7 +83,7 @@ class Kernel(Initializer):
 
     def for_layer(self, fan_in: float, fan_out: float, groups: int) -> Self:
         own = self.layout
-        layout = Layout(groups=groups, fan_in=own.fan_in or fan_in, fan_out=own.fan_out or fan_out)
+        layout = Layout(-2, -1, 0, groups, own.fan_in or fan_in, own.fan_out or fan_out)
         return dataclasses.replace(self, layout=layout)
 
 

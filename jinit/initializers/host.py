@@ -20,7 +20,13 @@ def runs_on_host(key: Array) -> bool:
 
 
 def aligned_empty(size: int, dtype: np.dtype) -> np.ndarray:
-    """An uninitialized vector that `jax.device_put` can take over."""
+    """An uninitialized vector that `adopt` can take over."""
     raw = np.empty(size * dtype.itemsize + _ALIGNMENT, np.uint8)
     skip = -raw.ctypes.data % _ALIGNMENT
     return raw[skip : skip + size * dtype.itemsize].view(dtype)
+
+
+def adopt(array: np.ndarray, key: Array) -> Array:
+    """The array, without a copy, on the device where work on `key` would have put it."""
+    device = next(iter(key.devices())) if getattr(key, "committed", False) else None
+    return jax.device_put(array, device, may_alias=True)

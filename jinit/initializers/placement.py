@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import numpy as np
@@ -43,7 +42,9 @@ def _compile(
     mesh = sharding.mesh
 
     def sharded(key: Array) -> Array:
-        whole: Any = functools.partial(draw, shape=shape, dtype=dtype)
+        def whole(key: Array) -> Array:
+            return draw(key, shape, dtype)
+
         if not mesh.explicit_axes:
             return jax.lax.with_sharding_constraint(whole(key), sharding)
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):

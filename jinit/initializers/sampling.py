@@ -11,11 +11,11 @@ from jax import Array, lax
 from jinit.initializers import threefry
 from jinit.initializers.base import Shape
 from jinit.initializers.distributions import Distribution
-from jinit.initializers.host import aligned_empty, runs_on_host
+from jinit.initializers.host import adopt, aligned_empty, runs_on_host
 from jinit.initializers.precision import round_to, working_dtype
 
 _BLOCK = 2**18  # Stays in cache, and divides 2**32 so that no block carries into the high word.
-_SMALLEST_BLOCKWISE = 2**15  # Below this, making a whole block costs more than JAX does.
+_SMALLEST_BLOCKWISE = 2**16  # Below this, making a whole block costs more than JAX does.
 
 
 def sample(distribution: Distribution, key: Array, shape: Shape, dtype: np.dtype) -> Array:
@@ -50,8 +50,7 @@ def _sample_blockwise(
         if start + _BLOCK < out.size:
             block = launch(start + _BLOCK)  # Runs while the one before is copied.
         out[start : start + _BLOCK] = np.asarray(ready)[: out.size - start]
-    device = block.sharding if block.committed else None
-    return jax.device_put(out.reshape(shape), device, may_alias=True)
+    return adopt(out.reshape(shape), key)
 
 
 @functools.partial(jax.jit, static_argnums=3, compiler_options={"xla_cpu_prefer_vector_width": 512})

@@ -61,6 +61,10 @@ class Masked(Initializer):
         inner = self.initializer.for_layer(fan_in, fan_out, groups)
         return dataclasses.replace(self, initializer=inner)
 
+    @property
+    def needs_layout(self) -> bool:
+        return True
+
     def _factors(self, shape: Shape) -> Any:
         """Zero where the mask is, and elsewhere the change from the full fan to the real one."""
         check_broadcasts("mask", self.mask, shape)

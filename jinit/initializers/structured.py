@@ -37,6 +37,10 @@ class Structured(Kernel):
     def moments(self, shape: Shape) -> Moments:
         return self.unit_moments(self._standard(shape)).affine(self.scale)
 
+    @property
+    def needs_layout(self) -> bool:
+        return True
+
     @functools.cached_property
     def _unscaled(self) -> "Structured":
         """Stands for every scale in the compilation cache."""

@@ -1,0 +1,1 @@
+"""Experiments and speed measurements. Run `python -m benchmarks --help`."""

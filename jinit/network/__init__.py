@@ -1,0 +1,1 @@
+"""`model -> layers`: one analysis of the jaxpr, which recipes, calibration and diagnosis share."""

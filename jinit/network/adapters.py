@@ -1,0 +1,99 @@
+"""Linen modules, NNX modules and plain functions, each as one pure function of a pytree."""
+
+import dataclasses
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+
+
+@dataclasses.dataclass(frozen=True)
+class Adapter:
+    """What jinit needs to know about a model, whatever its framework."""
+
+    apply: Callable[..., tuple[Any, Any]]
+    """`(params, key, *inputs, **kwargs) -> (outputs, params with updated statistics)`."""
+    is_trainable: Callable[[tuple[Any, ...], Any], bool]
+    """From a leaf's key path and the box around it."""
+    init: Callable[..., Any] | None = None
+    """`(key, *inputs, **kwargs) -> params`, if the model can make its own."""
+    params: Any = None
+    """The parameters that the model already holds."""
+
+
+def adapt(model: Any) -> Adapter:
+    """Recognize a model. A framework that the user has not imported is not imported here."""
+    if (linen := sys.modules.get("flax.linen")) and isinstance(model, linen.Module):
+        return _linen(model, linen)
+    if is_nnx_module(model):
+        return _nnx(model, sys.modules["flax.nnx"])
+    if isinstance(model, type) or not callable(model):
+        raise TypeError(
+            "model must be an instance of a linen or NNX module, or a function "
+            f"f(params, *inputs); got {model!r}."
+        )
+
+    def apply(params: Any, key: Any, *inputs: Any, **kwargs: Any) -> tuple[Any, Any]:
+        return model(params, *inputs, **kwargs), params
+
+    return Adapter(apply, lambda path, box: True)
+
+
+def is_nnx_module(value: Any) -> bool:
+    return (nnx := sys.modules.get("flax.nnx")) is not None and isinstance(value, nnx.Module)
+
+
+def as_tree(params: Any) -> Any:
+    """An NNX module's state; any other parameters as they are."""
+    return sys.modules["flax.nnx"].state(params) if is_nnx_module(params) else params
+
+
+def is_box(value: Any) -> bool:
+    """Whether a node only wraps one parameter with metadata."""
+    meta, nnx = sys.modules.get("flax.core.meta"), sys.modules.get("flax.nnx")
+    return bool(meta and isinstance(value, meta.AxisMetadata)) or bool(
+        nnx and isinstance(value, nnx.Variable)
+    )
+
+
+def _linen(model: Any, linen: Any) -> Adapter:
+    def skip_shape_checks(method: Any, args: Any, kwargs: Any, context: Any) -> Any:
+        # `apply` traces every initializer again to check a shape, which doubles its cost.
+        if (scope := context.module.scope) is not None:
+
+            def param(name: str, *args: Any, unbox: bool = True, **kwargs: Any) -> Any:
+                if not scope.has_variable("params", name):
+                    return type(scope).param(scope, name, *args, unbox=unbox, **kwargs)
+                scope.reserve(name, "params")
+                value = scope.get_variable("params", name)
+                return linen.meta.unbox(value) if unbox else value
+
+            scope.param = param
+        return method(*args, **kwargs)
+
+    def init(key: Any, *inputs: Any, rngs: Any = None, mutable: Any = None, **kwargs: Any) -> Any:
+        return model.init(key, *inputs, **kwargs)
+
+    def apply(params: Any, key: Any, *inputs: Any, **kwargs: Any) -> tuple[Any, Any]:
+        # Linen falls back on the "params" stream for any other that it lacks.
+        given = kwargs.pop("rngs", None)
+        kwargs["rngs"] = {"params": key, **(given if isinstance(given, Mapping) else {})}
+        kwargs["mutable"] = [name for name in params if name != "params"]
+        with linen.intercept_methods(skip_shape_checks):
+            outputs, updates = model.apply(params, *inputs, **kwargs)
+        return outputs, type(params)({**params, **updates})
+
+    return Adapter(apply, lambda path, box: path[0].key == "params", init)
+
+
+def _nnx(model: Any, nnx: Any) -> Adapter:
+    graph, state = nnx.split(model)
+
+    def apply(params: Any, key: Any, *inputs: Any, **kwargs: Any) -> tuple[Any, Any]:
+        copy = nnx.merge(graph, params, copy=True)
+        return copy(*inputs, **kwargs), nnx.state(copy)
+
+    # A copy, because the state's variables are the model's own and would follow its updates.
+    snapshot = jax.tree.map(lambda leaf: leaf, state)
+    return Adapter(apply, lambda path, box: isinstance(box, nnx.Param), params=snapshot)

@@ -1,0 +1,146 @@
+"""The facts about one use of a weight."""
+
+import dataclasses
+import math
+from typing import Literal, NamedTuple, TypeAlias
+
+from jax import Array
+
+from jinit.initializers.activations import Activation
+from jinit.network.flow import Norm
+from jinit.network.program import Op, Value
+from jinit.network.views import View
+
+Kind: TypeAlias = Literal["dense", "conv", "embedding", "norm", "scale"]
+Role: TypeAlias = Literal[
+    "query",
+    "key",
+    "value",
+    "attention_output",
+    "feed_forward",
+    "recurrent",
+    "router",
+    "shortcut",
+    "head",
+]
+KERNELS = ("dense", "conv")
+
+
+class Part(NamedTuple):
+    """Some or all of a parameter leaf."""
+
+    leaf: int
+    view: View
+
+    @property
+    def region(self) -> tuple[int, object]:
+        """Equal for parts that are the same entries of the same leaf."""
+        return self.leaf, self.view.region
+
+
+class Columns(NamedTuple):
+    """The outputs `start:stop` out of each `period`."""
+
+    period: int
+    start: int
+    stop: int
+
+    def of(self, view: View) -> View:
+        """These columns of a view's last axis."""
+        *leading, width = view.shape
+        cut = view.reshape([*leading, width // self.period, self.period])
+        cut = cut.slice(len(leading) + 1, self.start, self.stop)
+        *axes, major, minor = cut.axes
+        return cut.with_axes((*axes, major + minor))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Site:
+    """Where a layer sits in the program."""
+
+    op: Op
+    input: Value
+    output: Value
+    """The result, with the bias added. Fused layers share it."""
+    end: Value
+    """Where this layer's own part of the result goes on."""
+    layout: View
+    """`output` as a view of an array of shape `grouped`."""
+    grouped: tuple[int, int, int]
+    """Examples and positions, experts, units."""
+    columns: Columns
+    input_axis: int | None = None
+    activated: Value | None = None
+    """The output of the activation that follows."""
+
+    def units(self, output: Array) -> Array:
+        """This layer's part of `output`, or of an array like it, as `grouped`."""
+        rows, experts, _ = self.grouped
+        cut = self.layout.write(None, output).reshape(rows, experts, -1, self.columns.period)
+        return cut[..., self.columns.start : self.columns.stop].reshape(rows, experts, -1)
+
+
+@dataclasses.dataclass(eq=False, kw_only=True)
+class Layer:
+    """The facts about one use of a weight. Each block of a fused weight is a layer of its own.
+
+    >>> layer = jinit.trace(nn.Dense(3), jnp.ones((1, 8))).layers[0]
+    >>> layer.path, layer.kind, layer.fan_in, layer.fan_out, layer.role
+    ('params/kernel', 'dense', 8, 3, 'head')
+    """
+
+    path: str
+    kind: Kind
+    fan_in: float
+    fan_out: float
+    bias: str | None = None
+    """The path of the bias."""
+    activation: Activation | None = None
+    """The activation that follows, also after a norm or a residual sum."""
+    input_activation: Activation | None = None
+    norm: Norm | None = None
+    """The norm that directly follows; for a norm's own scale, that norm."""
+    role: Role | None = None
+    closes_residual: bool = False
+    """Whether it is the last weight or scale of a residual branch."""
+    ends_branch: bool = False
+    """Whether it is the last dense or conv layer of a residual branch."""
+    branch_depth: int = 0
+    """The number of dense and conv layers in series in its residual branch; 0 outside any."""
+    depth: int = 0
+    """The most dense and conv layers in series from the input, up to and including this one."""
+    ties: tuple[str, ...] = ()
+    """The kind and role of each other use of the same weights."""
+    block: int | None = None
+    """Its position in a fused weight."""
+    stack: tuple[int, ...] = ()
+    """The sizes of the scans and the expert axes over which it has separate slices."""
+    groups: int = 1
+    transposed: bool = False
+    head_size: int | None = None
+    """For a query, key or value, the size of one attention head."""
+
+    kernel_part: Part = dataclasses.field(repr=False)
+    """The weight, arranged as `(slices, *window, inputs, outputs)`."""
+    bias_part: Part | None = dataclasses.field(default=None, repr=False)
+    site: Site = dataclasses.field(repr=False)
+    sources: tuple[int, ...] = dataclasses.field(default=(), repr=False)
+    """The layers whose units, activated and perhaps normalized or pooled, are its inputs."""
+
+    @property
+    def name(self) -> str:
+        """The path, with the block if the weight is fused."""
+        return self.path if self.block is None else f"{self.path}[{self.block}]"
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """One slice's shape, as `(*window, inputs, outputs)`."""
+        return self.kernel_part.view.shape[1:]
+
+    @property
+    def slices(self) -> int:
+        return math.prod(self.stack)
+
+    @property
+    def is_kernel(self) -> bool:
+        return self.kind in KERNELS

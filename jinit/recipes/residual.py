@@ -1,0 +1,101 @@
+"""Recipes that start a residual network as, or near, the identity."""
+
+import math
+from collections.abc import Iterator
+
+from jinit.initializers.constants import constant, ones, zeros
+from jinit.initializers.scaling import he_normal
+from jinit.network.analysis import ADDED
+from jinit.network.layer import Layer
+from jinit.network.network import Network
+from jinit.recipes.base import (
+    Factor,
+    Opinion,
+    kernels,
+    leaves,
+    of_kind,
+    recipe,
+    require,
+    weights,
+    with_role,
+)
+from jinit.recipes.textbook import by_activation, neutral
+
+
+def closers(net: Network, who: str) -> list[Layer]:
+    return require([x for x in net.layers if x.closes_residual], who, "residual branch")
+
+
+@recipe
+def zero_residual(net: Network, scale: Factor = 0.0) -> Iterator[Opinion]:
+    """He, with each branch's closer times `scale`. 0.1 is the soft form.
+
+    The closer is the last norm's scale where there is one, because a zero kernel before a norm
+    blows up its gradient.
+
+    >>> net = jinit.trace(lambda w, x: x + x @ w, jnp.ones(2), params=jnp.eye(2))
+    >>> bool(jnp.any(jinit.init(jax.random.key(0), net, jinit.recipes.zero_residual())))
+    False
+    """
+    for layer in closers(net, "recipes.zero_residual()"):
+        if layer.is_kernel and layer.norm:
+            raise ValueError(
+                f"recipes.zero_residual() does not fit: a norm with no scale follows {layer.path} "
+                "and would undo the factor. Give that norm a scale."
+            )
+        choice = he_normal(gain=scale) if layer.is_kernel else constant(scale)
+        yield from weights([layer], choice, "closes a residual branch")
+    yield from weights(kernels(net), he_normal(), "an ordinary kernel")
+    yield from neutral(net)
+
+
+@recipe
+def rezero(net: Network) -> Iterator[Opinion]:
+    """The gate at the end of each branch is 0; the rest is `by_activation` (Bachlechner et al.).
+
+    >>> params = {"w": jnp.eye(2), "g": jnp.ones(())}
+    >>> net = jinit.trace(lambda p, x: x + p["g"] * (x @ p["w"]), jnp.ones(2), params=params)
+    >>> float(jinit.init(jax.random.key(0), net, jinit.recipes.rezero())["g"])
+    0.0
+    """
+    gates = closers(net, "recipes.rezero()")
+    if ungated := [layer.path for layer in gates if layer.kind != "scale"]:
+        raise ValueError(
+            f"recipes.rezero() does not fit: the branch that ends in {ungated[0]} has no gate. "
+            "Multiply each branch by a scalar parameter, or use recipes.zero_residual()."
+        )
+    yield from weights(gates, zeros, "gates a residual branch")
+    yield from by_activation().opinions(net)
+
+
+@recipe
+def fixup(net: Network) -> Iterator[Opinion]:
+    """For residual networks without normalization (Zhang et al. 2019).
+
+    Each branch's last kernel and the head are 0. Its other kernels are He times `L^(-1/(2m-2))`,
+    for L branches of m layers. Scalar multipliers are 1 and scalar biases 0; the paper's code
+    trains those at a tenth of the learning rate.
+
+    >>> net = jinit.trace(lambda w, x: x + x @ w, jnp.ones(2), params=jnp.eye(2))
+    >>> bool(jnp.any(jinit.init(jax.random.key(0), net, jinit.recipes.fixup())))
+    False
+    """
+    closers(net, "recipes.fixup()")
+    if normalized := [x.path for x in kernels(net) if x.ends_branch and x.norm]:
+        raise ValueError(
+            f"recipes.fixup() does not fit: it would zero {normalized[0]}, whose gradient the norm "
+            "after it then blows up. Use recipes.zero_residual()."
+        )
+    yield from weights([x for x in kernels(net) if x.ends_branch], zeros, "ends a residual branch")
+    yield from weights([x for x in with_role(net, "head") if not x.ties], zeros, "the head")
+    count = net.branches
+    for layer in kernels(net):
+        if (m := layer.branch_depth) > 1:
+            reason = f"inside one of {count} branches of {m} layers"
+            yield from weights([layer], he_normal(gain=count ** (-1 / (2 * m - 2))), reason)
+    yield from weights(kernels(net), he_normal(), "outside the branches")
+    yield from weights(of_kind(net, "scale"), ones, "a multiplier starts at 1")
+    shapes = zip(net.template.paths, net.template.arrays, strict=True)
+    scalars = [p for p, x in shapes if net.unplaced.get(p) == ADDED and math.prod(x.shape) == 1]
+    yield from leaves(net, scalars, zeros, "a scalar bias starts at 0")
+    yield from neutral(net)

@@ -1,0 +1,77 @@
+"""Initializers that recipes build around other initializers."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, Self
+
+import jax
+import numpy as np
+from jax import Array, numpy as jnp
+
+from jinit.initializers.base import Initializer, Moments, Scale, Shape
+from jinit.initializers.precision import round_to, working_dtype
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Foreign(Initializer):
+    """Another library's `(key, shape, dtype)` function. It sees one `(*window, in, out)` slice."""
+
+    function: Callable[..., Array]
+    sliced: bool = False
+
+    def draw(self, key: Array, shape: Shape, dtype: np.dtype) -> Array:
+        if not self.sliced:
+            return self.function(key, shape, dtype)
+        keys = jax.random.split(key, shape[0])
+        return jax.vmap(lambda key: self.function(key, shape[1:], dtype))(keys)
+
+    def moments(self, shape: Shape) -> Moments:
+        raise TypeError(f"The variance of {self!r} is unknown: it is not jinit's.")
+
+    def for_layer(self, fan_in: float, fan_out: float, groups: int) -> Self:
+        return dataclasses.replace(self, sliced=True)
+
+    @property
+    def needs_layout(self) -> bool:
+        return self.sliced
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Rescaled(Initializer):
+    """Another initializer's weights times a factor."""
+
+    initializer: Initializer
+    factor: Scale
+
+    def draw(self, key: Array, shape: Shape, dtype: np.dtype) -> Array:
+        return _times(self.initializer(key, shape, working_dtype(dtype)), self.factor, dtype)
+
+    def moments(self, shape: Shape) -> Moments:
+        return self.initializer.moments(shape).affine(self.factor)
+
+    def for_layer(self, fan_in: float, fan_out: float, groups: int) -> Self:
+        inner = self.initializer.for_layer(fan_in, fan_out, groups)
+        return dataclasses.replace(self, initializer=inner)
+
+    @property
+    def needs_layout(self) -> bool:
+        return self.initializer.needs_layout
+
+
+def as_initializer(function: Any) -> Initializer:
+    if isinstance(function, Initializer):
+        return function
+    return Foreign(function, spelling=getattr(function, "__qualname__", None) or repr(function))
+
+
+def rescaled(initializer: Initializer, factor: Scale) -> Initializer:
+    if isinstance(factor, float | int) and factor == 1:
+        return initializer
+    text = f"{factor:.4g}" if isinstance(factor, float | int) else "<traced>"
+    return Rescaled(initializer, factor, spelling=f"{text} * {initializer!r}")
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _times(weights: Array, factor: Scale, dtype: np.dtype) -> Array:
+    return round_to(weights * jnp.asarray(factor, weights.dtype), dtype)

@@ -1,0 +1,1 @@
+"""Train a grid of starts, optimizers, learning rates and seeds."""

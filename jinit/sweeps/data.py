@@ -1,0 +1,52 @@
+"""Check the user's arrays, and decide which examples each step sees."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+
+class Split(NamedTuple):
+    inputs: tuple[Any, ...]
+    targets: Any
+
+    @property
+    def size(self) -> int:
+        return len(jax.tree.leaves(self.targets)[0])
+
+    def take(self, indices: Any) -> "Split":
+        return jax.tree.map(lambda array: array[indices], self)
+
+
+def as_split(name: str, pair: Any) -> Split:
+    """`(x, y)` as arrays of one length. A tuple x is several inputs."""
+    if not isinstance(pair, tuple | list) or len(pair) != 2:
+        raise TypeError(f"{name} must be a pair (inputs, targets) of arrays.")
+    x, y = pair
+    split = Split(x if isinstance(x, tuple) else (x,), y)
+    split = jax.tree.map(np.asarray, split, is_leaf=lambda node: isinstance(node, list))
+    lengths = [len(array) if array.ndim else 0 for array in jax.tree.leaves(split)]
+    if len(set(lengths)) != 1 or not lengths[0]:
+        raise ValueError(f"The arrays of {name} need one length above zero, but have {lengths}.")
+    for array in jax.tree.leaves(split):
+        if array.dtype.kind not in "biufcV":
+            raise TypeError(f"{name} must hold numbers, not {array.dtype}. Encode labels as 0, 1, …")
+        # The extremes, because a mask as large as the data is not needed to find one NaN.
+        if not np.isfinite([complex(array.min()), complex(array.max())]).all():
+            raise ValueError(f"{name} holds NaN or infinite values. Drop or fill them first.")
+    return split
+
+
+def batches(seed: int, start: int, stop: int, examples: int, batch_size: int) -> np.ndarray:
+    """The examples of steps `start:stop`. They depend on nothing else, so runs can be compared."""
+    epochs, within = np.divmod(np.arange(start, stop), examples // batch_size)
+    return np.concatenate(
+        [_epoch(seed, int(e), examples, batch_size)[within[epochs == e]] for e in np.unique(epochs)]
+    )
+
+
+@functools.lru_cache(maxsize=32)
+def _epoch(seed: int, epoch: int, examples: int, batch_size: int) -> np.ndarray:
+    order = np.random.default_rng([seed, epoch]).permutation(examples).astype(np.int32)
+    return order[: examples - examples % batch_size].reshape(-1, batch_size)

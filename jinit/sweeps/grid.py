@@ -1,0 +1,218 @@
+"""`sweep`: check the grid, train it, and gather the result."""
+
+import itertools
+import math
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, get_args
+
+import jax
+import numpy as np
+from jax.typing import DTypeLike
+
+from jinit.initializers.arguments import as_count, as_scale, check_choice
+from jinit.sweeps import fingerprints
+from jinit.sweeps.checkpoints import Checkpoints
+from jinit.sweeps.data import Split, as_split
+from jinit.sweeps.models import Model
+from jinit.sweeps.objectives import Measure, measures
+from jinit.sweeps.placement import Strategy
+from jinit.sweeps.result import SweepResult
+from jinit.sweeps.schedule import make_schedule
+
+if TYPE_CHECKING:
+    from jinit.sweeps.training import Optimizer, Trainer
+
+_MOST_RUNS = 1_000_000
+
+
+def sweep(
+    model: Any,
+    inits: Mapping[str, Any],
+    train: tuple[Any, Any],
+    test: tuple[Any, Any],
+    *,
+    seeds: int | Sequence[int] = 3,
+    learning_rates: Sequence[float] = (0.01,),
+    epochs: int | None = None,
+    steps: int | None = None,
+    batch_size: int = 64,
+    optimizer: "Optimizer | Mapping[str, Optimizer] | None" = None,
+    loss: Measure | None = None,
+    metrics: Mapping[str, Measure] | None = None,
+    eval_every: int | Sequence[int] | None = None,
+    target_accuracy: float = 0.9,
+    augment: Callable[..., Any] | None = None,
+    compute_dtype: DTypeLike | None = None,
+    params: Any = None,
+    train_kwargs: Mapping[str, Any] | None = None,
+    eval_kwargs: Mapping[str, Any] | None = None,
+    strategy: Strategy = "auto",
+    devices: Sequence[Any] | None = None,
+    runs_at_once: int | None = None,
+    checkpoint_dir: str | os.PathLike[str] | None = None,
+    checkpoint_every: int | None = None,
+    progress: bool = True,
+) -> SweepResult:
+    """Train every combination of start, optimizer, learning rate and seed.
+
+    Runs with one seed get the same key for their start, the same batches and the same dropout.
+
+    Args:
+        model: A linen or NNX module, or a function `f(params, x)`.
+        inits: The starts by name: initializers, recipes, or functions `key -> params`.
+        train: `(x, y)`. A tuple x is several inputs. Each epoch drops its last, partial batch.
+        test: `(x, y)`. Every evaluation uses all of it.
+        seeds: How many, or which.
+        learning_rates: Each is passed to the optimizer.
+        epochs: How long to train. The default is one epoch.
+        steps: How long to train, in place of `epochs`.
+        batch_size: Examples in each step.
+        optimizer: A function from a learning rate to an optax optimizer, such as `optax.adam`; the
+            default is `optax.sgd`. A dict of them adds an axis to the result, after the starts.
+        loss: `(outputs, y) -> losses`. The default is cross-entropy on logits.
+        metrics: More such functions by name, to be averaged over the test examples.
+        eval_every: Steps between evaluations, or a list of the steps to evaluate at. The default is
+            each epoch. The last step is always evaluated.
+        target_accuracy: The table counts the steps to this test accuracy.
+        augment: `(key, x) -> x`, applied on the device to each training batch.
+        compute_dtype: For mixed precision. Parameters and the optimizer keep their own dtype.
+        params: A function's parameters, which initializers and recipes need for tracing it.
+        train_kwargs: Keywords for the model in training. `train`, `training`, `is_training`,
+            `deterministic` and `use_running_average` are set for you, as is an NNX module's mode.
+        eval_kwargs: Likewise in evaluation.
+        strategy: `"vmap"` batches runs; `"scan"` compiles one run's loop; `"loop"` compiles one
+            step. The default picks for the back end and the model.
+        devices: The default is all, on all hosts.
+        runs_at_once: The most runs in memory together. The default is what is estimated to fit.
+        checkpoint_dir: Where to save progress. The same call resumes from it.
+        checkpoint_every: Steps between checkpoints. The default is each epoch.
+        progress: Whether to show a progress bar.
+
+    >>> x, y = jnp.eye(4), jnp.arange(4)
+    >>> inits = {"zeros": jinit.zeros, "He": jinit.he_normal()}
+    >>> result = jinit.sweep(nn.Dense(4), inits, (x, y), (x, y), seeds=2, epochs=3, batch_size=4)
+    >>> result.metrics["test_accuracy"].shape
+    (2, 1, 2, 3)
+    """
+    # Imported here, because optax, flax and rich would triple the time of `import jinit`.
+    import optax
+    from rich.console import Console
+    from rich.progress import Progress
+
+    from jinit.sweeps.runner import TRAINING_METRICS, Run, Runner
+    from jinit.sweeps.training import Trainer
+
+    inits = _named("inits", inits)
+    several = isinstance(optimizer, Mapping)
+    optimizers = _named("optimizer", optimizer if several else {"": optimizer or optax.sgd})
+    if not all(map(callable, optimizers.values())):
+        raise TypeError(
+            "optimizer must be a function of the learning rate. Pass optax.adam, not "
+            "optax.adam(1e-3), or for example lambda rate: optax.sgd(rate, momentum=0.9)."
+        )
+    rates = tuple(as_scale("A learning rate", rate) for rate in np.ravel(learning_rates).tolist())
+    seeds = _as_seeds(seeds)
+    shape = len(inits), len(optimizers), len(rates), len(seeds)
+    if not 0 < math.prod(shape) <= _MOST_RUNS:
+        raise ValueError(f"The grid must have 1 to {_MOST_RUNS} runs, but its shape is {shape}.")
+    if not 0 <= target_accuracy <= 1:
+        raise ValueError(f"target_accuracy must be from 0 to 1, got {target_accuracy}.")
+    check_choice("strategy", strategy, get_args(Strategy))
+    runs_at_once = runs_at_once if runs_at_once is None else as_count("runs_at_once", runs_at_once)
+    splits = as_split("train", train), as_split("test", test)
+    schedule = make_schedule(splits[0].size, batch_size, epochs, steps, eval_every, checkpoint_every)
+
+    batch = splits[0].take(slice(batch_size))
+    wrapped = Model(model, inits, batch.inputs, params, (train_kwargs, eval_kwargs))
+    leaves = wrapped.start(next(iter(inits)), jax.random.key(seeds[0]))
+    outputs = jax.eval_shape(lambda x: wrapped.apply(x, jax.random.key(0), batch.inputs, False)[0], leaves)
+    measured = measures(outputs, *splits, loss, metrics or {})
+    trainers = [
+        Trainer(wrapped, each, rates, measured, augment, compute_dtype)
+        for each in optimizers.values()
+    ]
+    checkpoints = None
+    if checkpoint_dir is not None:
+        grid = {"optimizer names": list(optimizers), "learning_rates": rates, "seeds": seeds}
+        grid |= {"batch_size": schedule.batch_size, "length or evaluations": schedule.evaluations}
+        computed = _describe(trainers, list(inits), seeds[0], leaves, batch, outputs)
+        data = fingerprints.of_arrays(jax.tree.leaves(splits))
+        checkpoints = Checkpoints(checkpoint_dir, {**grid, **computed, "data": data})
+    saved = checkpoints.load() if checkpoints else {}
+
+    names = [*TRAINING_METRICS, *(f"test_{name}" for name in measured)]
+    numbers = np.arange(math.prod(shape)).reshape(shape)
+    history = np.empty((numbers.size, len(schedule.evaluations), len(names)))
+    console = Console(stderr=True)
+    shown = progress and jax.process_index() == 0
+    with Progress(console=console, disable=not shown, redirect_stdout=False) as bar:
+        task = bar.add_task(f"Training {numbers.size} runs", total=numbers.size * schedule.steps)
+        for o, trainer in enumerate(trainers):
+            cells = itertools.product(enumerate(inits), enumerate(seeds), range(len(rates)))
+            runs = [Run(int(numbers[i, o, r, s]), name, r, seed) for (i, name), (s, seed), r in cells]
+            where = strategy, list(devices or jax.devices()), runs_at_once
+            runner = Runner(trainer, schedule, splits, runs, *where)
+            for number, values in runner.train(saved, checkpoints, lambda n: bar.advance(task, n)):
+                history[number] = values
+
+    curves = _marked(history, names).reshape(*shape, *history.shape[1:])
+    curves = curves if several else curves[:, 0]
+    return SweepResult(
+        tuple(inits),
+        tuple(optimizers) if several else None,
+        rates,
+        seeds,
+        schedule.evaluations,
+        schedule.steps_per_epoch,
+        {name: curves[..., column] for column, name in enumerate(names)},
+        float(target_accuracy),
+    )
+
+
+def _named(name: str, given: Any) -> dict[str, Any]:
+    if not isinstance(given, Mapping) or not given:
+        raise TypeError(f"{name} must be a dict from names to choices, with one or more entries.")
+    named = {str(key): value for key, value in given.items()}
+    if len(named) < len(given):
+        raise ValueError(f"The names in {name} must differ as text, got {list(given)}.")
+    return named
+
+
+def _as_seeds(seeds: Any) -> tuple[int, ...]:
+    if not hasattr(seeds, "__iter__"):
+        return tuple(range(min(as_count("seeds", seeds), _MOST_RUNS + 1)))
+    seeds = tuple(seeds)
+    whole = all(isinstance(seed, int | np.integer) and 0 <= seed < 2**31 for seed in seeds)
+    if not whole or len(set(seeds)) < len(seeds):
+        raise ValueError(f"seeds must be different whole numbers below 2**31, got {seeds}.")
+    return tuple(map(int, seeds))
+
+
+def _marked(history: np.ndarray, names: Sequence[str]) -> np.ndarray:
+    """Blank each run from its first evaluation with a loss that is not finite."""
+    broken = ~np.isfinite(history[..., names.index("test_loss")])
+    broken[:, 1:] |= ~np.isfinite(history[:, 1:, names.index("train_loss")])
+    blank = [0.0 if name == "test_accuracy" else np.nan for name in names]
+    return np.where(np.logical_or.accumulate(broken, axis=1)[..., None], blank, history)
+
+
+def _describe(
+    trainers: Sequence["Trainer"], inits: list[str], seed: int, leaves: Any, batch: Split, outputs: Any
+) -> dict[str, Any]:
+    """What the functions in a sweep compute."""
+    first, key, of = trainers[0], jax.random.key(seed), fingerprints.of_function
+    model, params = first.model, first.model.trainable_tree(leaves)
+
+    def update(trainer: "Trainer", params: Any) -> Any:
+        state = trainer.start(model.merge(params, leaves), np.int32(0), np.int32(0))
+        return trainer.update(state, params, params, np.float32(0), lambda _: np.float32(0))
+
+    return {
+        "inits": {name: fingerprints.of_weights(model.start(name, key)) for name in inits},
+        "model": [of(lambda *a, t=t: model.apply(*a, t), leaves, key, batch.inputs) for t in (True, False)],
+        "optimizer": [of(lambda params, t=t: update(t, params), params) for t in trainers],
+        "loss or metrics": [[k, of(f, outputs, batch.targets)] for k, f in first.measures.items()],
+        "augment": first.augment and of(first.augment, key, *batch.inputs),
+        "compute_dtype": first.compute_dtype and np.dtype(first.compute_dtype).name,
+    }

@@ -1,0 +1,58 @@
+"""The loss and the test metrics, by default those of a classifier."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array, numpy as jnp
+
+from jinit.sweeps.data import Split
+
+Measure = Callable[[Any, Any], Array]
+"""`(outputs, targets) -> values`, which are averaged."""
+
+
+def measures(
+    outputs: Any, train: Split, test: Split, loss: Measure | None, extra: Mapping[str, Measure]
+) -> dict[str, Measure]:
+    """The loss, the accuracy if the targets are classes, and the user's own metrics."""
+    found = {"loss": loss or cross_entropy}
+    if _are_classes(outputs, train.targets) and _are_classes(outputs, test.targets):
+        if loss is None and train.targets.ndim < outputs.ndim:
+            _check_labels(outputs.shape[-1], train.targets, test.targets)
+        found["accuracy"] = accuracy
+    elif loss is None:
+        shapes = jax.tree.map(lambda x: f"{x.dtype}{list(x.shape[1:])}", (outputs, train.targets))
+        raise ValueError(
+            f"The default loss needs logits and integer or one-hot labels, but each example gives "
+            f"{shapes[0]} and has the target {shapes[1]}. Pass loss=f(outputs, targets)."
+        )
+    return found | dict(extra)
+
+
+def cross_entropy(logits: Array, labels: Array) -> Array:
+    if labels.ndim < logits.ndim:
+        labels = jax.nn.one_hot(labels, logits.shape[-1], dtype=logits.dtype)
+    return -jnp.sum(jnp.where(labels != 0, labels * jax.nn.log_softmax(logits), 0), axis=-1)
+
+
+def accuracy(logits: Array, labels: Array) -> Array:
+    return logits.argmax(-1) == (labels if labels.ndim < logits.ndim else labels.argmax(-1))
+
+
+def _are_classes(outputs: Any, targets: Any) -> bool:
+    if not (hasattr(outputs, "shape") and isinstance(targets, np.ndarray)) or outputs.shape[-1] < 2:
+        return False
+    if targets.shape[1:] == outputs.shape[1:] and targets.ndim > 1:
+        return bool(np.isin(targets, (0, 1)).all() and (targets.sum(-1) == 1).all())
+    return targets.dtype.kind in "biu" and targets.shape[1:] == outputs.shape[1:-1]
+
+
+def _check_labels(classes: int, *labels: np.ndarray) -> None:
+    low, high = min(x.min() for x in labels), max(x.max() for x in labels)
+    if low < 0 or high >= classes:
+        raise ValueError(
+            f"The labels run from {low} to {high}, but the model has {classes} outputs. "
+            f"Number the classes from 0 to {classes - 1}."
+        )

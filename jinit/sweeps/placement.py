@@ -1,0 +1,96 @@
+"""Decide how runs share the hardware, and turn a function of one run into one of many."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, TypeAlias
+
+import jax
+import numpy as np
+import psutil
+from jax import NamedSharding, P
+from jax.experimental import multihost_utils
+
+from jinit.network.program import Program
+
+Strategy: TypeAlias = Literal["auto", "vmap", "scan", "loop"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Placement:
+    """A part of the grid is `width` runs on each device. `threads` parts run at a time."""
+
+    devices: Sequence[Any]
+    width: int
+    threads: int
+    compiled_loop: bool
+
+    @property
+    def part_size(self) -> int:
+        return len(self.devices) * self.width
+
+    def spread(self, function: Callable[..., Any], per_run: int) -> Callable[..., Any]:
+        """Map over the leading axis of the first `per_run` arguments, and share the others."""
+
+        def local(own: Any, shared: Any) -> Any:
+            if self.width > 1:
+                return jax.vmap(lambda own: function(*own, *shared))(own)
+            # Not a vmap of size one, which would still change the convolutions.
+            result = function(*jax.tree.map(lambda x: x[0], own), *shared)
+            return jax.tree.map(lambda x: x[None], result)
+
+        if len(self.devices) > 1:
+            specs = {"in_specs": (P("runs"), P()), "out_specs": P("runs")}
+            local = jax.shard_map(local, mesh=self.sharding().mesh, check_vma=False, **specs)
+        return lambda *arguments: local(arguments[:per_run], arguments[per_run:])
+
+    def sharding(self, *axes: str) -> NamedSharding:
+        return NamedSharding(jax.sharding.Mesh(np.array(self.devices), ("runs",)), P(*axes))
+
+    def put(self, tree: Any, *axes: str) -> Any:
+        """Host arrays, which every process has in full, as arrays on the devices."""
+        sharding = self.sharding(*axes)
+        if sharding.is_fully_addressable:
+            return jax.device_put(tree, sharding)
+        return jax.tree.map(
+            lambda x: jax.make_array_from_callback(np.shape(x), sharding, np.asarray(x).__getitem__),
+            tree,
+        )
+
+    def get(self, tree: Any) -> Any:
+        """Arrays on the devices, as host arrays in every process."""
+        if self.sharding().is_fully_addressable:
+            return jax.tree.map(np.array, tree)
+        return multihost_utils.process_allgather(tree, tiled=True)
+
+
+def choose_placement(
+    strategy: Strategy, step: Program, runs: int, devices: Sequence[Any], runs_at_once: int | None
+) -> Placement:
+    """The fastest way that is known for this back end and this training step."""
+    on_cpu = devices[0].platform == "cpu"
+    if strategy == "auto":
+        convolves = any(op.name == "conv_general_dilated" for op in step.ops)
+        # XLA's CPU convolutions are over 20 times slower inside a loop or under vmap. Small runs
+        # use about one core each, so threads gain more there than vmap does.
+        strategy = ("loop" if convolves else "scan") if on_cpu else "scan" if convolves else "vmap"
+    if jax.process_count() == 1:
+        devices = devices[: min(runs, runs_at_once or runs)]
+    per_device = -(-runs // len(devices))
+    room = runs_at_once // len(devices) if runs_at_once else _runs_that_fit(step, devices)
+    room = max(1, min(room, per_device))
+    if strategy == "vmap":
+        parts = -(-per_device // room)
+        return Placement(devices, -(-per_device // parts), 1, compiled_loop=True)
+    threads = min(room, os.cpu_count() or 1) if on_cpu and len(devices) == 1 else 1
+    return Placement(devices, 1, threads, compiled_loop=strategy == "scan")
+
+
+def _runs_that_fit(step: Program, devices: Sequence[Any]) -> int:
+    """On one device, if every value of a step were kept at once: a generous bound."""
+    needed = sum(x.size * x.dtype.itemsize for op in step.ops for x in op.outputs if x.dtype)
+    if devices[0].platform == "cpu":
+        memory = psutil.virtual_memory().total // jax.local_device_count()
+    else:
+        memory = jax.local_devices()[0].memory_stats()["bytes_limit"]
+    return int(0.75 * memory / needed)

@@ -1,0 +1,200 @@
+"""Train the runs of one optimizer, part by part."""
+
+import contextlib
+import functools
+import itertools
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent import futures
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jinit.network import jaxprs
+from jinit.network.program import Program
+from jinit.sweeps.checkpoints import Checkpoints, Progress
+from jinit.sweeps.data import Split, batches
+from jinit.sweeps.placement import Placement, Strategy, choose_placement
+from jinit.sweeps.schedule import LONGEST_STRETCH, Schedule
+from jinit.sweeps.training import State, Trainer, repeat
+
+TRAINING_METRICS = ("train_loss", "train_loss_change")
+
+
+class Run(NamedTuple):
+    number: int
+    start: str
+    rate: int
+    seed: int
+
+
+class Runner:
+    """The compiled programs that all runs of one optimizer share."""
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        schedule: Schedule,
+        splits: tuple[Split, Split],
+        runs: Sequence[Run],
+        strategy: Strategy,
+        devices: Sequence[Any],
+        runs_at_once: int | None,
+    ) -> None:
+        self.trainer, self.schedule, self.runs = trainer, schedule, runs
+        self.examples, self.test_examples = (split.size for split in splits)
+        self._stopped = threading.Event()
+        self._start_of = functools.lru_cache(1)(self._start_of)  # type: ignore[method-assign]
+
+        number = jax.ShapeDtypeStruct((), np.int32)
+        leaves = self._start_of(runs[0].start, runs[0].seed)
+        self._state: State = jax.eval_shape(trainer.start, leaves, number, number)
+        indices = jax.ShapeDtypeStruct((schedule.batch_size,), np.int32)
+        self._step = jax.jit(trainer.step, inline=True)  # Traced once, to inspect and to compile.
+        program = jaxprs.flatten(self._step.trace(self._state, indices, splits[0]).jaxpr, 0)
+        self.placement: Placement = choose_placement(
+            strategy, program, len(runs), devices, runs_at_once
+        )
+        self._unroll = devices[0].platform == "cpu" and _convolves_in_loop(program)
+        self._splits = splits
+
+    def train(
+        self, saved: dict[int, Progress], checkpoints: Checkpoints | None, advance: Callable[..., Any]
+    ) -> Iterator[tuple[int, np.ndarray]]:
+        """Each run's number and its history, as `[evaluation, metric]`."""
+        steps = self.schedule.steps
+        done = {run: saved[run.number].step if run.number in saved else 0 for run in self.runs}
+        advance(sum(done.values()))
+        yield from ((r.number, saved[r.number].history) for r in self.runs if done[r] == steps)
+        waiting = sorted((run for run in self.runs if done[run] < steps), key=lambda run: -done[run])
+        if not waiting:
+            return
+        self._compile()
+        size, threads = self.placement.part_size, self.placement.threads
+        running: set[futures.Future[Any]] = set()
+        with futures.ThreadPoolExecutor(threads) as pool:
+            try:
+                for step, group in itertools.groupby(waiting, done.__getitem__):
+                    while part := list(itertools.islice(group, size)):
+                        if len(running) == threads:
+                            finished, running = futures.wait(running, None, futures.FIRST_COMPLETED)
+                            yield from (pair for future in finished for pair in future.result())
+                        # Here and not in the pool, because JAX's settings belong to a thread.
+                        begun = self._resume(part, saved) if step else self._begin(part)
+                        running.add(pool.submit(self._train, part, step, *begun, checkpoints, advance))
+                yield from (pair for future in futures.as_completed(running) for pair in future.result())
+            finally:
+                self._stopped.set()
+
+    def _compile(self) -> None:
+        trainer, placement, schedule = self.trainer, self.placement, self.schedule
+        self._train_data, self._test_data = placement.put(self._splits)
+        self._test_batch = min(self.test_examples, 4 * schedule.batch_size)
+        own = placement.sharding("runs")
+
+        def per_run(x: Any) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct((placement.part_size, *x.shape), x.dtype, sharding=own)
+
+        def lower(function: Any, count: int, *arguments: Any, **options: Any) -> Any:
+            def traced(*arguments: Any) -> Any:
+                # Without jit, a model's own scan unrolls, and its convolutions stay fast.
+                with jax.disable_jit() if self._unroll else contextlib.nullcontext():
+                    return function(*arguments)
+
+            spread = jax.jit(placement.spread(traced, count), out_shardings=own, **options)
+            return spread.lower(*jax.tree.map(per_run, arguments[:count]), *arguments[count:])
+
+        state, number = self._state, np.int32(0)
+        indices = np.zeros((LONGEST_STRETCH, schedule.batch_size), np.int32)
+        if placement.compiled_loop:
+            self._unroll = False
+            steps = functools.partial(repeat, self._step)
+            advance = lower(steps, 2, state, indices, self._train_data, number, donate_argnums=0)
+        else:
+            advance = lower(self._step, 2, state, indices[0], self._train_data, donate_argnums=0)
+        evaluate = functools.partial(trainer.evaluate, size=self._test_batch)
+        lowered = [
+            advance,
+            lower(evaluate, 1, state, self._test_data, number),
+            lower(trainer.start, 3, state.leaves, number, number),
+        ]
+        with futures.ThreadPoolExecutor() as pool:
+            self._advance, self._evaluate, self._start = pool.map(lambda x: x.compile(), lowered)
+
+    def _start_of(self, name: str, seed: int) -> list[np.ndarray]:
+        return jax.device_get(self.trainer.model.start(name, jax.random.key(seed)))
+
+    def _padded(self, part: Sequence[Run]) -> list[Run]:
+        return [*part, *[part[-1]] * (self.placement.part_size - len(part))]
+
+    def _begin(self, part: Sequence[Run]) -> tuple[State, np.ndarray]:
+        each = [(self._start_of(r.start, r.seed), r.seed, r.rate) for r in self._padded(part)]
+        leaves, seeds, rates = jax.tree.map(lambda *xs: np.stack(xs), *each)
+        arguments = self.placement.put((leaves, np.int32(seeds), np.int32(rates)), "runs")
+        metrics = len(TRAINING_METRICS) + len(self.trainer.measures)
+        history = np.full((len(part), len(self.schedule.evaluations), metrics), np.nan)
+        return self._start(*arguments), history
+
+    def _resume(self, part: Sequence[Run], saved: dict[int, Progress]) -> tuple[State, np.ndarray]:
+        each = [saved[run.number].state for run in self._padded(part)]
+        stacked = [np.stack(xs) for xs in zip(*each, strict=True)]
+        state = jax.tree.unflatten(jax.tree.structure(self._state), stacked)
+        return self.placement.put(state, "runs"), np.stack([saved[r.number].history for r in part])
+
+    def _train(
+        self,
+        part: Sequence[Run],
+        done: int,
+        state: State,
+        history: np.ndarray,
+        checkpoints: Checkpoints | None,
+        advance: Callable[..., Any],
+    ) -> list[tuple[int, np.ndarray]]:
+        schedule, numbers = self.schedule, [run.number for run in part]
+        positions = {step: position for position, step in enumerate(schedule.evaluations)}
+        for start, stop in schedule.stretches(done):
+            if stop > start:
+                state = self._stretch(state, part, start, stop)
+            if self._stopped.is_set():
+                return []
+            totals = self.placement.get(state.totals)
+            advance((stop - start) * len(part))
+            if not np.isfinite(totals).all(axis=1).any():  # All diverged: the rest stays NaN.
+                advance((schedule.steps - stop) * len(part))
+                break
+            if (position := positions.get(stop)) is not None:
+                since = stop - (schedule.evaluations[position - 1] if position else 0)
+                training = totals / (since or np.nan)
+                history[:, position] = np.hstack([training, self._test(state)])[: len(part)]
+                # Zero, but a run that has diverged stays NaN.
+                reset = np.where(np.isfinite(totals), np.float32(0), np.float32(np.nan))
+                state = state._replace(totals=self.placement.put(reset, "runs"))
+            if checkpoints and stop % schedule.checkpoint_every == 0 and 0 < stop < schedule.steps:
+                checkpoints.save(numbers, stop, history, self.placement.get(jax.tree.leaves(state)))
+        if checkpoints:
+            checkpoints.save(numbers, schedule.steps, history, [])
+        return list(zip(numbers, history, strict=True))
+
+    def _stretch(self, state: State, part: Sequence[Run], start: int, stop: int) -> State:
+        put, size = self.placement.put, self.schedule.batch_size
+        indices = np.zeros((self.placement.part_size, LONGEST_STRETCH, size), np.int32)
+        for row, run in zip(indices, self._padded(part), strict=True):
+            row[: stop - start] = batches(run.seed, start, stop, self.examples, size)
+        if self.placement.compiled_loop:
+            count = np.int32(stop - start)
+            return self._advance(state, put(indices, "runs"), self._train_data, count)
+        for step in range(stop - start):
+            if self._stopped.is_set():
+                break
+            state = self._advance(state, put(indices[:, step], "runs"), self._train_data)
+        return state
+
+    def _test(self, state: State) -> np.ndarray:
+        firsts = np.arange(0, self.test_examples, self._test_batch, dtype=np.int32)
+        sums = [self._evaluate(state, self._test_data, first) for first in firsts]
+        return np.sum(self.placement.get(sums), axis=0, dtype=float) / self.test_examples
+
+
+def _convolves_in_loop(program: Program) -> bool:
+    return any(op.name == "conv_general_dilated" and op.loops for op in program.ops)
