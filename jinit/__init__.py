@@ -49,6 +49,7 @@ from jinit import recipes as recipes
 from jinit.recipes.base import Recipe as Recipe
 from jinit.recipes.initialization import init as init
 from jinit.recipes.planning import Plan as Plan, plan as plan
+from jinit.calibration.lsuv import LsuvInfo as LsuvInfo, lsuv as lsuv
 from jinit.sweeps.grid import sweep as sweep
 from jinit.sweeps.intervals import format_interval as format_interval, interval as interval
 from jinit.sweeps.result import SweepResult as SweepResult

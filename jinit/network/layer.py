@@ -2,13 +2,15 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
-from jax import Array
+import numpy as np
+from jax import Array, numpy as jnp
 
 from jinit.initializers.activations import Activation
 from jinit.network.flow import Norm
-from jinit.network.program import Op, Value
+from jinit.network.program import Loop, Op, Value
 from jinit.network.views import View
 
 Kind: TypeAlias = Literal["dense", "conv", "embedding", "norm", "scale"]
@@ -36,6 +38,10 @@ class Part(NamedTuple):
     def region(self) -> tuple[int, object]:
         """Equal for parts that are the same entries of the same leaf."""
         return self.leaf, self.view.region
+
+    def slices(self, leaves: Sequence[Array]) -> Array:
+        """The entries, with one row for each slice."""
+        return self.view.read(leaves[self.leaf]).reshape(self.view.shape[0], -1)
 
 
 class Columns(NamedTuple):
@@ -70,6 +76,8 @@ class Site:
     """Examples and positions, experts, units."""
     columns: Columns
     input_axis: int | None = None
+    stacked: tuple[Loop, ...] = ()
+    """The loops in which each iteration has its own slice of the weight."""
     activated: Value | None = None
     """The output of the activation that follows."""
 
@@ -78,6 +86,16 @@ class Site:
         rows, experts, _ = self.grouped
         cut = self.layout.write(None, output).reshape(rows, experts, -1, self.columns.period)
         return cut[..., self.columns.start : self.columns.stop].reshape(rows, experts, -1)
+
+    def scaled(self, output: Array, factors: Array) -> Array:
+        """`output`, with this layer's part multiplied by one factor for each expert."""
+        period, start, stop = self.columns
+        if factors.size > 1 or stop - start < period:
+            within = np.arange(self.grouped[2]) % period
+            by_unit = jnp.where(((start <= within) & (within < stop))[None], factors[:, None], 1)
+            spread = self.layout.read(jnp.broadcast_to(by_unit, self.grouped))
+            return (output * spread.reshape(output.shape)).astype(output.dtype)
+        return (output * factors.reshape(())).astype(output.dtype)
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
@@ -144,3 +162,10 @@ class Layer:
     @property
     def is_kernel(self) -> bool:
         return self.kind in KERNELS
+
+    def slice_numbers(self) -> np.ndarray:
+        """The slices that run, with one axis for each loop around the layer and one for experts."""
+        loops = self.site.op.loops
+        shape = [loop.length if loop in self.site.stacked else 1 for loop in loops]
+        numbers = np.arange(self.slices).reshape(*shape, -1)
+        return np.broadcast_to(numbers, (*(loop.length for loop in loops), self.site.grouped[1]))

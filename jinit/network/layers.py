@@ -93,6 +93,7 @@ def _split(
         bias = result.bias and _bias_part(result.bias, columns, units, position, len(pieces))
         end = blocks.get(columns, result.output)
         stack = (*weight.stack, *(real(weight.view.axes[axis]) for axis in use.experts))
+        layout = result.layout, result.grouped, columns
         yield Layer(
             path=paths[weight.leaf],
             kind=use.kind,
@@ -103,7 +104,7 @@ def _split(
             stack=tuple(extent(axis) for axis in stack if axis),
             kernel_part=Part(weight.leaf, view),
             bias_part=bias,
-            site=Site(use.op, use.input, result.output, end, *result[1:3], columns, use.input_axis),
+            site=Site(use.op, use.input, result.output, end, *layout, use.input_axis, weight.loops),
             **use.facts,
         )
 

@@ -87,8 +87,9 @@ class Network(Tabular):
 
     def bind(self, params: Any, inputs: Sequence[Any], kwargs: Mapping[str, Any]) -> "Bound":
         """This network at the shapes of these inputs, with the arguments of its program."""
-        known = self.values | (given := Flat.of(params).by_path())
-        self.check_paths(given)
+        given = Flat.of(params)
+        known = self.values | given.by_path()
+        self.check_paths(given.by_path())
         for path, wanted in zip(self.template.paths, self.template.arrays, strict=True):
             if path not in known:
                 raise ValueError(f"params has no value for {path}. Pass all that init returns.")
@@ -100,7 +101,7 @@ class Network(Tabular):
             )
         example = Flat.of((tuple(inputs), {**traced_kwargs, **kwargs}))
         leaves = [known[path] for path in self.template.paths]
-        return Bound(self._retraced(example, leaves), leaves, example.arrays)
+        return Bound(self._retraced(example, leaves), leaves, example.arrays, given)
 
     def check_paths(self, given: Mapping[str, Any]) -> None:
         """Refuse parameters that belong to another model, or lack their outer collection."""
@@ -141,6 +142,15 @@ class Bound:
     net: Network
     leaves: list[Any]
     inputs: list[Any]
+    given: Flat
+
+    def as_params(self, leaves: Sequence[Any]) -> Any:
+        """New leaves in the form that the old ones came in, or in full if that lacks one."""
+        triples = zip(self.net.template.paths, leaves, self.leaves, strict=True)
+        changed = {path: new for path, new, old in triples if new is not old}
+        if changed.keys() <= set(self.given.paths):
+            return self.given.rebuild(list(map(changed.get, self.given.paths, self.given.arrays)))
+        return self.net.template.rebuild(leaves)
 
 
 def trace(model: Any, *inputs: Any, params: Any = None, **kwargs: Any) -> Network:
@@ -174,6 +184,12 @@ def trace(model: Any, *inputs: Any, params: Any = None, **kwargs: Any) -> Networ
     net = _trace(adapter, Flat.of(tree).abstract(), values, example, own_init)
     if params is not None and given:
         net.check_paths(given)
+    return net
+
+
+def check_network(net: Any) -> Network:
+    if not isinstance(net, Network):
+        raise TypeError(f"net must come from jinit.trace(model, x); got a {type(net).__name__}.")
     return net
 
 

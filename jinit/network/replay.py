@@ -80,6 +80,11 @@ def replay(
     return Replayed(outputs, {by_index[i]: report for i, report in reports.items()}, state)
 
 
+def evaluate(program: Program, arguments: Sequence[Any]) -> list[Array]:
+    """The program's outputs."""
+    return replay(program, arguments, (), lambda value, array, *rest: (array, *rest)).outputs
+
+
 def loops_of(value: Value) -> tuple[Loop, ...]:
     """The loops around a value, outermost first."""
     return value.producer.loops if value.producer else ()

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 from collections.abc import Collection
 
-from jinit.network.program import REARRANGEMENTS, Op, Program, Value, axis_before
+from jinit.network.program import REARRANGEMENTS, Loop, Op, Program, Value, axis_before
 from jinit.network.views import Axis, NotAView, View
 
 
@@ -16,6 +16,8 @@ class Weight:
     view: View
     stack: tuple[Axis, ...] = ()
     """The axes that enclosing loops have sliced off, outermost first."""
+    loops: tuple[Loop, ...] = ()
+    """Those loops."""
     flipped: bool = False
 
 
@@ -52,7 +54,8 @@ def _through(op: Op, found: dict[Value, Joined]) -> list[Joined]:
     (weight,) = joined.parts
     if op.name == "slice_in":
         first, *rest = weight.view.axes
-        weights = [Weight(weight.leaf, weight.view.with_axes(rest), (*weight.stack, first))]
+        stack, loops = (*weight.stack, first), (*weight.loops, op.loops[-1])
+        weights = [Weight(weight.leaf, weight.view.with_axes(rest), stack, loops)]
     elif op.name == "rev":  # No initializer's law depends on which way a window runs.
         weights = [dataclasses.replace(weight, flipped=True)]
     else:

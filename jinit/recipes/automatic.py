@@ -1,125 +1,116 @@
-"""The default recipe. `docs/auto.md` has the experiments behind its constants."""
+"""The default recipe. `docs/auto.md` explains its constants."""
 
-import dataclasses
 import math
 from collections.abc import Iterator
 
-import numpy as np
-
-from jinit.initializers.activations import Activation
 from jinit.initializers.base import Initializer
 from jinit.initializers.constants import constant
 from jinit.initializers.gains import gain
 from jinit.initializers.independent import normal
-from jinit.initializers.mirrored import mirrored
-from jinit.initializers.orthogonal import delta_orthogonal, orthogonal
+from jinit.initializers.orthogonal import orthogonal
 from jinit.initializers.scaling import lecun_normal
 from jinit.network.layer import Layer
 from jinit.network.network import Network
 from jinit.recipes.base import Opinion, kernels, of_kind, recipe, weights, with_role
+from jinit.recipes.chains import Link, find_links
 from jinit.recipes.textbook import neutral
 
-K = dict(deep=2, head=0.4, first=0.25, chain_head=1.5, odd_first=0.25, closer=1.0, qk=1.0, centred=True, emb=1.0, prenorm=0.3, grow=1.0, inner=1.0, stem=1.0)
+_LOGIT_STD = 0.4
+_SMALL_SIGNAL = 0.25
+_BEFORE_NORM = 0.4
+# Without pairs, only a smaller signal stays on the activation's straight part. It is allowed to
+# grow back over the chain, because the activation's bend wears it down.
+_SMALL_UNPAIRED_SIGNAL, _UNPAIRED_GROWTH = 0.15, 6.0
+K = dict(emb=1.0, qk=1.0, closer=1.0, tied=1.0)
 
 
 @recipe
 def auto(net: Network) -> Iterator[Opinion]:
     """A start that trains, from what the trace found. `jinit.plan` gives the reason for each leaf.
 
-    >>> net = jinit.trace(nn.Dense(2), jnp.ones((1, 4)))
-    >>> jinit.plan(net, jinit.recipes.auto())["params/bias"][0].initializer
-    zeros
+    Plain chains look linear, residual branches shrink with their number, and the first loss is near
+    ln(classes).
+
+    >>> net = jinit.trace(nn.Sequential([nn.Dense(8), nn.relu, nn.Dense(2)]), jnp.ones((1, 4)))
+    >>> jinit.plan(net, jinit.recipes.auto())["params/layers_0/kernel"][0].reason
+    'looks linear'
     """
+    links = {link.layer: link for link in find_links(net.layers)}
+    normalized = any(layer.norm for layer in net.layers)
+    small = not normalized and _passes_scale_on(net, links)
     yield from _embeddings(net)
     yield from weights(with_role(net, "recurrent"), orthogonal(), "keeps the state's length")
-    yield from _deep_chains(net)
-    yield from _branch_ends(net)
-    for layer in with_role(net, "head"):
-        yield from weights([layer], _scaled(K["head"] * _gain(layer.input_activation)), "starts near ln(classes)")
-    yield from weights(with_role(net, "query", "key"), _scaled(K["qk"]), "keeps the softmax soft")
+    for layer, link in links.items():
+        yield from weights([layer], link.initializer(_link_factor(link, small)), "looks linear")
+    yield from _branches(net, normalized)
     for layer in kernels(net):
-        f = layer.activation or layer.input_activation
-        c = K["prenorm"] if layer.norm else K["stem"] if layer.depth == 1 and not layer.branch_depth else net.branches ** -0.5 if layer.branch_depth and K["inner"] != 1 else 1
-        yield from weights([layer], _scaled(c * _gain(f)), f"keeps the variance through {f or 'it'}")
+        factor, reason = _factor(layer, small)
+        yield from weights([layer], _scaled(factor * _gain(layer)), reason)
     yield from neutral(net)
 
 
-def _scaled(factor: float) -> Initializer:
-    return lecun_normal(gain=float(f"{factor:.4g}"))
+def _passes_scale_on(net: Network, links: dict[Layer, Link]) -> bool:
+    """Whether a smaller first layer makes a proportionally smaller input for the head."""
+    if of_kind(net, "embedding") or with_role(net, "query", "recurrent", "router"):
+        return False
+    if net.branches:
+        return not any(layer.depth == 1 and layer.branch_depth for layer in kernels(net))
+    return all(layer in links for layer in kernels(net))
 
 
-def _gain(f: Activation | None) -> float:
-    return gain(f)
+def _factor(layer: Layer, small: bool) -> tuple[float, str]:
+    """Small logits come from a small first layer if they can, because a small head learns slowly."""
+    if layer.role == "head":
+        return _LOGIT_STD / (_SMALL_SIGNAL if small else 1), "the loss starts near ln(classes)"
+    if layer.norm:
+        return _BEFORE_NORM, "a norm follows, so smaller weights only learn faster"
+    if small and layer.depth == 1:
+        return _SMALL_SIGNAL, "a small signal, for a large head"
+    return 1.0, "keeps the signal's variance"
+
+
+def _link_factor(link: Link, small: bool) -> float:
+    layer = link.layer
+    if layer.norm or not small or link.paired_inputs or (link.paired_outputs and not link.source):
+        return _factor(layer, small)[0]
+    if link.source is None:
+        return _SMALL_UNPAIRED_SIGNAL if layer.depth == 1 else 1.0
+    return 1.0 if layer.role == "head" else min(2**0.5, _UNPAIRED_GROWTH ** (1 / link.length))
 
 
 def _embeddings(net: Network) -> Iterator[Opinion]:
-    embeddings = of_kind(net, "embedding")
     stddev, reason = K["emb"], "a unit signal"
     for head in (x for x in with_role(net, "head") if "embedding" in x.ties):
         # A token's own logit is up to width × std, and the others' std is √width × std.
         width, classes = head.fan_in, head.fan_out
-        stddev = min(K["head"] / width**0.5, max(math.log(classes) - 3, 1) / width)
+        stddev = K["tied"] * min(_LOGIT_STD / width**0.5, max(math.log(classes) - 3, 1) / width)
         reason = "small enough for the tied head"
-    yield from weights(embeddings, normal(float(f"{stddev:.4g}")), reason)
+    yield from weights(of_kind(net, "embedding"), normal(_rounded(stddev)), reason)
 
 
-def _branch_ends(net: Network) -> Iterator[Opinion]:
-    count = net.branches
+def _branches(net: Network, normalized: bool) -> Iterator[Opinion]:
+    count = max(net.branches, 1)
+    adds_little = f"{count} branches together add as much as one"
     for layer in net.layers:
-        factor = K["closer"] / max(count, 1) ** 0.5
-        reason = f"{count} branches together add as much as one"
         if layer.kind == "norm" and layer.closes_residual:
-            yield from weights([layer], constant(float(f"{factor:.4g}")), reason)
+            yield from weights([layer], constant(_rounded(count**-0.5)), adds_little)
+        elif layer.is_kernel and layer.branch_depth > 1 and not normalized:
+            factor = count ** (-1 / (2 * layer.branch_depth - 2))  # As in Fixup.
+            reason = f"{count} branches together learn as fast as one"
+            yield from weights([layer], _scaled(factor * _gain(layer)), reason)
         elif layer.ends_branch and not layer.norm:
-            yield from weights([layer], _scaled(factor * _gain(layer.input_activation)), reason)
+            yield from weights([layer], _scaled(K["closer"] * count**-0.5 * _gain(layer)), adds_little)
 
 
-def _odd_slope(f: Activation | None) -> tuple[float, bool]:
-    """The slope of `f(x) - f(-x)` at zero, and whether f has an even part to cancel."""
-    if f is None:
-        return 2.0, False
-    x = np.array([1e-2, 1.0, 2.0])
-    plus, minus = f(x), f(-x)
-    return float(plus[0] - minus[0]) / x[0], bool(abs(plus[1] + minus[1]) > 0.35 * abs(plus[1] - minus[1]))
+def _gain(layer: Layer) -> float:
+    """Undoes what the activation before the layer took away."""
+    return gain(layer.input_activation) * (K["qk"] if layer.role in ("query", "key") else 1)
 
 
-def _deep_chains(net: Network) -> Iterator[Opinion]:
-    layers = net.layers
-    plain = {i for i, x in enumerate(layers) if x.is_kernel and not x.branch_depth and x.groups == 1 and x.role in (None, "head")}
-    links = {i: layers[i].sources for i in sorted(plain) if layers[i].sources and plain.issuperset(layers[i].sources)}
-    chain = {i: i for i in plain}
-    for i, sources in links.items():
-        chain[i] = chain[min(sources)]
-    lengths: dict[int, int] = {}
-    for i in plain:
-        lengths[chain[i]] = lengths.get(chain[i], 0) + layers[i].site.op.repeats
-    feeding = {s for sources in links.values() for s in sources}
+def _scaled(factor: float) -> Initializer:
+    return lecun_normal(gain=_rounded(factor))
 
-    def pairs(i: int) -> bool:
-        slope, even = _odd_slope(layers[i].activation)
-        return i in feeding and even and abs(slope) > 0.1 and layers[i].shape[-1] > 1
 
-    for i in sorted(plain):
-        layer = layers[i]
-        if lengths[chain[i]] < K["deep"]:
-            continue
-        inputs = i in links and all(map(pairs, links[i]))
-        outputs = pairs(i)
-        *window, rows, columns = layer.shape
-        slope = _odd_slope(layers[links[i][0]].activation)[0] if i in links else 2.0
-        scale = 1 / abs(slope) if inputs else 2 / abs(slope)
-        centred = K["centred"] and i in links
-        rows = rows // (1 + inputs) * (1 if centred else math.prod(window))
-        scale *= max(1, columns // (1 + outputs) / rows) ** 0.5
-        if i not in links:
-            scale *= K["first"] if outputs else K["odd_first"]
-        if layer.role == "head":
-            scale *= K["chain_head"]
-        if i in links and not inputs and layer.role != "head":
-            scale *= min(1.41, K["grow"] ** (1 / lengths[chain[i]]))
-        if layer.norm and (i in links):
-            scale *= K["prenorm"]
-        choice = mirrored(float(f"{scale:.6g}"), inputs=inputs, outputs=outputs, centred=centred)
-        if inputs:
-            choice = dataclasses.replace(choice, positions=layer.shape[-2] // layers[links[i][0]].shape[-1])
-        yield from weights([layer], choice, "looks linear")
+def _rounded(number: float) -> float:
+    """So that the plan is easy to read."""
+    return float(f"{number:.4g}")

@@ -17,7 +17,7 @@ from jinit.recipes.base import (
     weights,
     with_role,
 )
-from jinit.recipes.rules import Names, rule
+from jinit.recipes.rules import Names, rule, select
 from jinit.recipes.textbook import neutral
 
 
@@ -50,8 +50,7 @@ def policy(
                 f"one output. Name it, as in value_path={heads[-1].path!r}."
             )
     else:
-        named = rule(zeros, path=value_path, role="head").opinions(net) if value_path else ()
-        values = [opinion.layer for opinion in named if opinion.layer]
+        values = select(net, value_path, None, "head", None) if value_path else []
     yield from weights(values, orthogonal(), "a value head")
     yield from biases(values, constant(expected_return), "the expected return")
     yield from weights(heads, orthogonal(policy_gain), "a nearly uniform policy")

@@ -7,7 +7,7 @@ from typing import Any
 
 from jinit.initializers.base import Initializer, Scale, Shape
 from jinit.network.layer import Part
-from jinit.network.network import Network
+from jinit.network.network import Network, check_network
 from jinit.recipes.automatic import auto
 from jinit.recipes.base import RecipeLike, opinions_of
 from jinit.tables import Tabular, table
@@ -86,8 +86,7 @@ def plan(net: Network, recipe: RecipeLike | None = None) -> Plan:
     >>> jinit.plan(net, jinit.he_normal())["params/kernel"][0].reason
     'for every kernel'
     """
-    if not isinstance(net, Network):
-        raise TypeError(f"net must come from jinit.trace(model, x); got a {type(net).__name__}.")
+    check_network(net)
     paths, shapes = net.template.paths, [array.shape for array in net.template.arrays]
     assignments: dict[str, list[Assignment]] = {path: [] for path in paths}
     for opinion in opinions_of(auto() if recipe is None else recipe, net):

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Annotated, Any, TypeAlias, get_args
 
 from jinit.initializers.arguments import check_choice
+from jinit.initializers.constants import zeros
 from jinit.network import paths
 from jinit.network.layer import KERNELS, Kind, Layer, Role
 from jinit.network.network import Network
@@ -101,3 +102,11 @@ def rule(
         what = "layer" if initializer is not None else "layer with a bias"
         raise ValueError(f"No {what} matches the rule with {text}. print(net) lists the layers.")
     yield from found
+
+
+def select(
+    net: Network, path: Names, kind: Names, role: Names, where: Callable[[Layer], bool] | None
+) -> list[Layer]:
+    """The layers whose weights a rule with these conditions would claim."""
+    opinions = rule(zeros, path=path, kind=kind, role=role, where=where).opinions(net)
+    return [x.layer for x in opinions if x.layer and x.is_kernel]

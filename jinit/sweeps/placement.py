@@ -12,6 +12,7 @@ from jax import NamedSharding, P
 from jax.experimental import multihost_utils
 
 from jinit.network.program import Program
+from jinit.network.convolutions import slow_in_loops
 
 Strategy: TypeAlias = Literal["auto", "vmap", "scan", "loop"]
 
@@ -71,9 +72,10 @@ def choose_placement(
     on_cpu = devices[0].platform == "cpu"
     if strategy == "auto":
         convolves = any(op.name == "conv_general_dilated" for op in step.ops)
-        # XLA's CPU convolutions are over 20 times slower inside a loop or under vmap. Small runs
-        # use about one core each, so threads gain more there than vmap does.
-        strategy = ("loop" if convolves else "scan") if on_cpu else "scan" if convolves else "vmap"
+        if on_cpu:  # Small runs use about one core each, so threads gain more than vmap does.
+            strategy = "loop" if slow_in_loops(step) else "scan"
+        else:
+            strategy = "scan" if convolves else "vmap"
     if jax.process_count() == 1:
         devices = devices[: min(runs, runs_at_once or runs)]
     per_device = -(-runs // len(devices))

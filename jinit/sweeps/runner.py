@@ -1,6 +1,5 @@
 """Train the runs of one optimizer, part by part."""
 
-import contextlib
 import functools
 import itertools
 import threading
@@ -12,8 +11,8 @@ import jax
 import numpy as np
 
 from jinit.network import jaxprs
-from jinit.network.program import Program
 from jinit.sweeps.checkpoints import Checkpoints, Progress
+from jinit.network.convolutions import can_rewrite, slow_in_loops, with_fast_convolutions
 from jinit.sweeps.data import Split, batches
 from jinit.sweeps.placement import Placement, Strategy, choose_placement
 from jinit.sweeps.schedule import LONGEST_STRETCH, Schedule
@@ -56,7 +55,10 @@ class Runner:
         self.placement: Placement = choose_placement(
             strategy, program, len(runs), devices, runs_at_once
         )
-        self._unroll = devices[0].platform == "cpu" and _convolves_in_loop(program)
+        self._rewrite = devices[0].platform == "cpu" and any(map(can_rewrite, program.ops))
+        self._unroll = devices[0].platform == "cpu" and any(
+            op.loops for op in slow_in_loops(program)
+        )
         self._splits = splits
 
     def train(
@@ -97,23 +99,18 @@ class Runner:
             return jax.ShapeDtypeStruct((placement.part_size, *x.shape), x.dtype, sharding=own)
 
         def lower(function: Any, count: int, *arguments: Any, **options: Any) -> Any:
-            def traced(*arguments: Any) -> Any:
-                # Without jit, a model's own scan unrolls, and its convolutions stay fast.
-                with jax.disable_jit() if self._unroll else contextlib.nullcontext():
-                    return function(*arguments)
-
-            spread = jax.jit(placement.spread(traced, count), out_shardings=own, **options)
+            spread = jax.jit(placement.spread(function, count), out_shardings=own, **options)
             return spread.lower(*jax.tree.map(per_run, arguments[:count]), *arguments[count:])
 
         state, number = self._state, np.int32(0)
         indices = np.zeros((LONGEST_STRETCH, schedule.batch_size), np.int32)
         if placement.compiled_loop:
-            self._unroll = False
-            steps = functools.partial(repeat, self._step)
+            steps = functools.partial(repeat, self._tuned(self._step))
             advance = lower(steps, 2, state, indices, self._train_data, number, donate_argnums=0)
         else:
-            advance = lower(self._step, 2, state, indices[0], self._train_data, donate_argnums=0)
-        evaluate = functools.partial(trainer.evaluate, size=self._test_batch)
+            step = self._tuned(self._step)
+            advance = lower(step, 2, state, indices[0], self._train_data, donate_argnums=0)
+        evaluate = self._tuned(functools.partial(trainer.evaluate, size=self._test_batch))
         lowered = [
             advance,
             lower(evaluate, 1, state, self._test_data, number),
@@ -121,6 +118,11 @@ class Runner:
         ]
         with futures.ThreadPoolExecutor() as pool:
             self._advance, self._evaluate, self._start = pool.map(lambda x: x.compile(), lowered)
+
+    def _tuned(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        if self._unroll:  # Without jit, a model's own scan unrolls, and its convolutions stay fast.
+            function = jax.disable_jit()(function)
+        return with_fast_convolutions(function) if self._rewrite else function
 
     def _start_of(self, name: str, seed: int) -> list[np.ndarray]:
         return jax.device_get(self.trainer.model.start(name, jax.random.key(seed)))
@@ -194,7 +196,3 @@ class Runner:
         firsts = np.arange(0, self.test_examples, self._test_batch, dtype=np.int32)
         sums = [self._evaluate(state, self._test_data, first) for first in firsts]
         return np.sum(self.placement.get(sums), axis=0, dtype=float) / self.test_examples
-
-
-def _convolves_in_loop(program: Program) -> bool:
-    return any(op.name == "conv_general_dilated" and op.loops for op in program.ops)

@@ -1,0 +1,1 @@
+"""`(network, params, data) -> params`: starts that are set from data."""

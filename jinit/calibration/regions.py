@@ -1,0 +1,31 @@
+"""Multiply parts of parameter leaves by factors."""
+
+import functools
+from collections.abc import Iterable, Sequence
+
+import jax
+from jax import Array, numpy as jnp
+
+from jinit.initializers.precision import round_to, working_dtype
+from jinit.network.layer import Part
+from jinit.network.views import View
+
+
+def rescale(leaves: Sequence[Array], factors: Iterable[tuple[Part, Array]]) -> list[Array]:
+    """Each factor is one number, or one for each slice of its part."""
+    leaves = list(leaves)
+    for part, factor in factors:
+        leaves[part.leaf] = _rescale(leaves[part.leaf], part.view, factor)
+    return leaves
+
+
+@functools.partial(jax.jit, static_argnums=1, inline=True)
+def _rescale(leaf: Array, view: View, factor: Array) -> Array:
+    def times(weights: Array, factor: Array) -> Array:
+        wide = working_dtype(leaf.dtype)
+        return round_to(weights.astype(wide) * factor.astype(wide), leaf.dtype)
+
+    if factor.size == 1 and view.size == view.total:
+        return times(leaf, factor.reshape(()))
+    slices = times(view.read(leaf).reshape(factor.size, -1), factor.reshape(-1, 1))
+    return view.write(jnp.asarray(leaf), slices).reshape(leaf.shape)
