@@ -60,8 +60,19 @@ class Distribution(abc.ABC):
         """The moments of all weights together."""
         return self.standard_moments().affine(self.scale, self.shift)
 
+    # Not `register_dataclass`: it makes classes with like fields compare equal, so that a rare
+    # collision in jit's cache would run one distribution's program for another.
+    def tree_flatten(self) -> tuple[Sequence[Scale], Any]:
+        fields = dict(vars(self))
+        static = (("tail", fields.pop("tail")),) if "tail" in fields else ()
+        return tuple(fields.values()), (type(self), static)
 
-@jax.tree_util.register_dataclass
+    @classmethod
+    def tree_unflatten(cls, aux: Any, arrays: Sequence[Scale]) -> "Distribution":
+        return cls(*arrays, **dict(aux[1]))
+
+
+@jax.tree_util.register_pytree_node_class
 class Uniform(Distribution):
     """z is uniform on [-1, 1), or on a disc."""
 
@@ -75,7 +86,7 @@ class Uniform(Distribution):
         return Moments(0.0, 1 / 3, -1.0, 1.0, kurtosis=1.8)
 
 
-@jax.tree_util.register_dataclass
+@jax.tree_util.register_pytree_node_class
 class Normal(Distribution):
     """z is a unit normal."""
 
@@ -87,7 +98,7 @@ class Normal(Distribution):
         return Moments(0.0, 1.0)
 
 
-@jax.tree_util.register_dataclass
+@jax.tree_util.register_pytree_node_class
 class TwoSigmaNormal(Distribution):
     """z is a unit normal cut off at ±2: the usual case, and the cheapest."""
 
@@ -108,14 +119,14 @@ class TwoSigmaNormal(Distribution):
         return Moments(0.0, TWO_SIGMA_STD**2, -2.0, 2.0, kurtosis=2.37)
 
 
-@jax.tree_util.register_dataclass
+@jax.tree_util.register_pytree_node_class
 @dataclasses.dataclass(frozen=True)
 class TruncatedNormal(Distribution):
     """z is a unit normal cut off at `lower` and `upper`."""
 
     lower: Scale
     upper: Scale
-    tail: int = dataclasses.field(metadata={"static": True})
+    tail: int
     """+1 or -1 if the interval lies far out on that side, where erf rounds to ±1; else 0."""
 
     def standard(self, unit: Array) -> Array:

@@ -158,3 +158,9 @@ def test_scales_are_differentiable(key):
     assert float(gradient) == pytest.approx(
         float(jax.random.normal(key, (256, 256)).sum()), rel=1e-3
     )
+
+
+def test_distributions_cannot_share_a_compiled_program():
+    kinds = distributions.Uniform, distributions.Normal, distributions.TwoSigmaNormal
+    a, b, c = (jax.tree.structure(kind(1.0, 0.0)) for kind in kinds)
+    assert a != b != c != a
