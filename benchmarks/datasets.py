@@ -52,6 +52,18 @@ def load(name: Name, data_dir: Path | None = None) -> Dataset:
     return Dataset(*(((x.astype("f") - mean) / std, y.astype(np.int32)) for x, y in (train, test)))
 
 
+def as_tokens(images: Dataset, length: int = 32, levels: int = 17) -> Dataset:
+    """Evenly spaced pixels as tokens, each of which is labelled with the next."""
+    low, high = images.train[0].min(), images.train[0].max()
+
+    def convert(x: np.ndarray) -> Pair:
+        pixels = x.reshape(len(x), -1)[:, :: x[0].size // length][:, :length]
+        tokens = np.rint((pixels - low) / (high - low) * (levels - 1)).astype(np.int32)
+        return tokens[:, :-1], tokens[:, 1:]
+
+    return Dataset(*(convert(x) for x, _ in images))
+
+
 def _digits() -> tuple[Pair, Pair]:
     from sklearn.datasets import load_digits
 

@@ -56,6 +56,18 @@ class ConvStack(nn.Module):
         return nn.Dense(10)(x.reshape(len(x), -1))
 
 
+class LeNet(nn.Module):
+    """Two convolutions with pooling, and two dense layers."""
+
+    width: int = 8
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        for width in (self.width, 2 * self.width):
+            x = nn.max_pool(nn.relu(nn.Conv(width, (3, 3))(x)), (2, 2), (2, 2))
+        return nn.Dense(10)(nn.relu(nn.Dense(128)(x.reshape(len(x), -1))))
+
+
 class ResNet(nn.Module):
     """A ResNet for 32 × 32 images: ResNet-18 by default, or ResNet-50 with `RESNET_50`.
 
@@ -107,11 +119,30 @@ class Transformer(nn.Module):
         x = embed(tokens) + nn.Embed(self.context, self.width)(jnp.arange(tokens.shape[1]))
         mask = nn.make_causal_mask(tokens)
         for _ in range(self.blocks):
-            x = x + nn.MultiHeadAttention(self.heads)(nn.LayerNorm()(x), mask=mask)
-            hidden = nn.gelu(nn.Dense(4 * self.width)(nn.LayerNorm()(x)))
-            x = x + nn.Dense(self.width)(hidden)
+            x = _block(x, self.heads, mask)
         x = nn.LayerNorm()(x)
         return embed.attend(x) if self.tied else nn.Dense(self.vocabulary)(x)
+
+
+class PatchTransformer(nn.Module):
+    """Classifies an image from four bands of it."""
+
+    blocks: int = 2
+    width: int = 32
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        x = nn.Dense(self.width)(x.reshape(len(x), 4, -1))
+        x = x + self.param("position", nn.initializers.normal(0.1), x.shape[1:])
+        for _ in range(self.blocks):
+            x = _block(x, heads=2)
+        return nn.Dense(10)(nn.LayerNorm()(x).reshape(len(x), -1))
+
+
+def _block(x: Array, heads: int, mask: Array | None = None) -> Array:
+    x = x + nn.MultiHeadAttention(heads)(nn.LayerNorm()(x), mask=mask)
+    hidden = nn.gelu(nn.Dense(4 * x.shape[-1])(nn.LayerNorm()(x)))
+    return x + nn.Dense(x.shape[-1])(hidden)
 
 
 RESNET_50: Any = functools.partial(ResNet, stages=(3, 4, 6, 3), bottleneck=True, imagenet=True)

@@ -50,6 +50,12 @@ from jinit.recipes.base import Recipe as Recipe
 from jinit.recipes.initialization import init as init
 from jinit.recipes.planning import Plan as Plan, plan as plan
 from jinit.calibration.lsuv import LsuvInfo as LsuvInfo, lsuv as lsuv
+from jinit.calibration.gradinit import GradInitInfo as GradInitInfo, gradinit as gradinit
+from jinit.diagnosis.diagnose import diagnose as diagnose
+from jinit.diagnosis.finding import Finding as Finding
+from jinit.diagnosis.plots import plot_gradients as plot_gradients
+from jinit.diagnosis.rates import RateProbe as RateProbe, probe_rates as probe_rates
+from jinit.diagnosis.report import LayerReport as LayerReport, Report as Report
 from jinit.sweeps.grid import sweep as sweep
 from jinit.sweeps.intervals import format_interval as format_interval, interval as interval
 from jinit.sweeps.result import SweepResult as SweepResult

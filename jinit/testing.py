@@ -1,13 +1,17 @@
 """chex assertions about weights, for your own tests. Tolerances come from the standard error."""
 
 import math
+from typing import Any
 
 import chex
 import numpy as np
 from jax import numpy as jnp
 from jax.typing import ArrayLike
 
+from jinit.diagnosis.diagnose import diagnose
+from jinit.diagnosis.report import Report
 from jinit.initializers.base import Initializer
+from jinit.network.network import Network
 
 _SIGMAS = 5.0  # Right weights fail about once in two million checks.
 
@@ -79,6 +83,19 @@ def assert_initialized(
     assert_mean(weights, mean, variance=variance, sigmas=sigmas)
     if not np.iscomplexobj(weights):
         assert_bounds(weights, low, high)
+
+
+def assert_healthy(
+    net: Network | Report, params: Any = None, *inputs: Any, **options: Any
+) -> None:
+    """Check that `diagnose` finds no error. It takes the same arguments, or a report.
+
+    >>> net = jinit.trace(nn.Dense(2), x := jnp.eye(4))
+    >>> jinit.testing.assert_healthy(net, jinit.init(jax.random.key(0), net), x)
+    """
+    report = net if isinstance(net, Report) else diagnose(net, params, *inputs, **options)
+    errors = [str(finding) for finding in report.findings if finding.severity == "error"]
+    chex.assert_equal(len(errors), 0, custom_message="\n".join(errors), include_default_message=False)
 
 
 def _values(weights: ArrayLike) -> np.ndarray:

@@ -8,54 +8,45 @@ import optax
 from jax import Array, lax, numpy as jnp
 
 import jinit
-from benchmarks import datasets
 from benchmarks.models import ResNet
-from benchmarks.output import Output
+from benchmarks.options import Options, Shared
 from benchmarks.starts import assert_start, lsuv_start
 from jinit import recipes
 
+_DEFAULTS = Options("cifar10", seeds=3)
 _EARLY_STEPS = 100
 
 
 def resnet(
-    dataset: datasets.Name = "cifar10",
-    data_dir: Path | None = None,
+    options: Shared = _DEFAULTS,
     width: int = 64,
     depth: int = 18,
     epochs: int = 30,
-    seeds: int = 3,
     batch_size: int = 128,
     learning_rate: float = 0.05,
     target_accuracy: float = 0.8,
     checkpoint_dir: Path | None = None,
-    quick: bool = False,
-    out: Path = Path("results"),
 ) -> None:
     """Compare starts for a ResNet on CIFAR-10, with and without batch norm.
 
     Args:
-        dataset: What to train on.
-        data_dir: Read the data from here, and download nothing.
         width: The first stage's channels.
         depth: 10, 18, 26 and so on: four stages of blocks of two layers.
         epochs: For each run.
-        seeds: Runs for each start.
         batch_size: Examples in each step.
         learning_rate: The peak of SGD's cosine schedule, with momentum 0.9.
         target_accuracy: The table counts the steps to this.
         checkpoint_dir: Save progress here, and resume from it.
-        quick: A toy size on the bundled digits.
-        out: Gets a new folder with the results.
     """
     if depth < 10 or depth % 8 != 2:
         raise ValueError(f"--depth must be 10, 18, 26 or another 8n + 2; got {depth}.")
     stages = (depth // 8,) * 4
-    if quick:
-        dataset, width, stages, epochs, seeds, batch_size = "digits", 4, (1,), 1, 2, 64
-    data, output = datasets.load(dataset, data_dir), Output(out, f"resnet-{dataset}")
+    if options.quick:
+        width, stages, epochs, batch_size = 4, (1,), 1, 64
+    data, output = options.open("resnet")
     per_epoch = len(data.train[0]) // batch_size
     steps, half = epochs * per_epoch, max(1, per_epoch // 2)
-    output.say(f"{dataset}: width {width}, stages {stages}, batch {batch_size}, {epochs} epochs.")
+    output.say(f"Width {width}, stages {stages}, batch {batch_size}, {epochs} epochs.")
 
     def optimizer(rate: float) -> optax.GradientTransformation:
         return optax.sgd(optax.cosine_decay_schedule(rate, steps), momentum=0.9)
@@ -66,7 +57,7 @@ def resnet(
             model,
             _starts(model, data.train[0][:256]),
             *data,
-            seeds=seeds,
+            seeds=options.runs,
             learning_rates=[learning_rate],
             steps=steps,
             batch_size=batch_size,

@@ -112,12 +112,15 @@ def is_key(value: Any) -> bool:
     )
 
 
-def check_key(key: Any) -> None:
-    """Check that a value is exactly one key."""
+def as_key(key: Any) -> Any:
+    """Exactly one key."""
     if not is_key(key):
         raise TypeError(f"key must be a JAX key such as jax.random.key(0), got {key!r}.")
     if key.ndim > (key.dtype == np.uint32):
         raise ValueError(f"key must be a single key, got shape {key.shape}. Use jax.vmap for many.")
+    # What a legacy key means depends on a setting that jit's cache does not see.
+    unusual = jax.config.jax_default_prng_impl != "threefry2x32"
+    return jax.random.wrap_key_data(key) if unusual and key.dtype == np.uint32 else key
 
 
 def spell(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:

@@ -93,7 +93,7 @@ class Initializer(abc.ABC):
         dtype = self.dtype if dtype is None else dtype
         dtype = arguments.as_dtype(dtype, self.allows_integers)
         if self.is_random:
-            arguments.check_key(key)
+            key = arguments.as_key(key)
         if out_sharding is not None:
             key = key if self.is_random else jnp.zeros(())
             return draw_sharded(self, key, shape, dtype, out_sharding, not self._is_traced())

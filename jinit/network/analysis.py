@@ -21,6 +21,7 @@ class Analysis(NamedTuple):
     unplaced: dict[str, str]
     branches: list[Branch]
     attention: list[Attention]
+    trainable: list[int]
 
 
 def analyse(program: Program, paths: Sequence[str], trainable: Collection[int]) -> Analysis:
@@ -39,7 +40,7 @@ def analyse(program: Program, paths: Sequence[str], trainable: Collection[int]) 
         paths[leaf]: _why_unplaced(program.leaves[leaf], flow, weights)
         for leaf in sorted(set(trainable) - placed)
     }
-    return Analysis(layers, unplaced, list(branches.values()), attention)
+    return Analysis(layers, unplaced, list(branches.values()), attention, sorted(trainable))
 
 
 def _why_unplaced(leaf: Value, flow: Flow, weights: dict[Value, Joined]) -> str:

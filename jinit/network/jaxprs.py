@@ -2,9 +2,11 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+import jax
+import numpy as np
 from jax.extend import core
 
 from jinit.network.program import Loop, Op, Program, Value
@@ -49,18 +51,35 @@ def only_outputs(jaxpr: Any, positions: Sequence[int]) -> Callable[..., Sequence
         if not needed.isdisjoint(map(id, eqn.outvars)):
             needed.update(map(id, eqn.invars))
             eqns.append(eqn)
+    return functools.partial(_interpret, body, eqns[::-1], outputs, jaxpr.consts)
 
-    def run(*arguments: Any) -> Sequence[Any]:
-        values = dict(zip([*body.constvars, *body.invars], [*jaxpr.consts, *arguments], strict=True))
 
-        def read(atom: Any) -> Any:
-            return atom.val if isinstance(atom, core.Literal) else values[atom]
+def without_constants(jaxpr: Any) -> tuple[Hashable, Callable[..., Sequence[Any]], list[Any]]:
+    """What identifies the computation, it as `f(constants, *arguments)`, and those constants."""
+    body, outer = _open(jaxpr), set(map(id, jaxpr.consts))
+    known = (x.constant for op in flatten(jaxpr, 0).ops for x in op.inputs)
+    # The text leaves out the constants of inner calls.
+    inner = tuple(as_numbers(x).tobytes() for x in known if x is not None and id(x) not in outer)
+    return (str(body), inner), functools.partial(_interpret, body, body.eqns, body.outvars), jaxpr.consts
 
-        for eqn in reversed(eqns):
-            values.update(zip(eqn.outvars, _run(eqn, *map(read, eqn.invars)), strict=True))
-        return list(map(read, outputs))
 
-    return run
+def as_numbers(constant: Any) -> np.ndarray:
+    """A constant on the host. A key becomes its integers."""
+    is_key = jax.dtypes.issubdtype(getattr(constant, "dtype", float), jax.dtypes.prng_key)
+    return np.asarray(jax.random.key_data(constant) if is_key else constant)
+
+
+def _interpret(
+    body: Any, eqns: Sequence[Any], outputs: Sequence[Any], constants: Sequence[Any], *arguments: Any
+) -> Sequence[Any]:
+    values = dict(zip([*body.constvars, *body.invars], [*constants, *arguments], strict=True))
+
+    def read(atom: Any) -> Any:
+        return atom.val if isinstance(atom, core.Literal) else values[atom]
+
+    for eqn in eqns:
+        values.update(zip(eqn.outvars, _run(eqn, *map(read, eqn.invars)), strict=True))
+    return list(map(read, outputs))
 
 
 class _Builder:

@@ -16,12 +16,14 @@ from jinit.recipes.chains import Link, find_links
 from jinit.recipes.textbook import neutral
 
 _LOGIT_STD = 0.4
-_SMALL_SIGNAL = 0.25
+_SMALL_SIGNAL, _LARGE_SIGNAL = 0.25, 2.0
+_AFTER_GLOBAL_POOLING = 1.5
 _BEFORE_NORM = 0.4
 # Without pairs, only a smaller signal stays on the activation's straight part. It is allowed to
 # grow back over the chain, because the activation's bend wears it down.
 _SMALL_UNPAIRED_SIGNAL, _UNPAIRED_GROWTH = 0.15, 6.0
-K = dict(emb=1.0, qk=1.0, closer=1.0, tied=1.0)
+_QUERY_AND_KEY = 0.7
+_ALL_BRANCHES_STD = 0.5
 
 
 @recipe
@@ -37,54 +39,65 @@ def auto(net: Network) -> Iterator[Opinion]:
     """
     links = {link.layer: link for link in find_links(net.layers)}
     normalized = any(layer.norm for layer in net.layers)
-    small = not normalized and _passes_scale_on(net, links)
+    signal = 1.0 if normalized else _signal(net, links)
     yield from _embeddings(net)
     yield from weights(with_role(net, "recurrent"), orthogonal(), "keeps the state's length")
     for layer, link in links.items():
-        yield from weights([layer], link.initializer(_link_factor(link, small)), "looks linear")
+        yield from weights([layer], link.initializer(_link_factor(link, signal)), "looks linear")
     yield from _branches(net, normalized)
     for layer in kernels(net):
-        factor, reason = _factor(layer, small)
+        factor, reason = _factor(layer, signal)
         yield from weights([layer], _scaled(factor * _gain(layer)), reason)
     yield from neutral(net)
 
 
-def _passes_scale_on(net: Network, links: dict[Layer, Link]) -> bool:
-    """Whether a smaller first layer makes a proportionally smaller input for the head."""
+def _signal(net: Network, links: dict[Layer, Link]) -> float:
+    """The std that the first layer gives the signal, and that the head makes up for.
+
+    Shrinking one end speeds up its learning and slows the other's. A layer learns in proportion to
+    its fan-in, so the end with many inputs is the one to shrink.
+    """
     if of_kind(net, "embedding") or with_role(net, "query", "recurrent", "router"):
-        return False
+        return 1.0
+    firsts = [layer for layer in kernels(net) if layer.depth == 1]
     if net.branches:
-        return not any(layer.depth == 1 and layer.branch_depth for layer in kernels(net))
-    return all(layer in links for layer in kernels(net))
+        return 1.0 if any(layer.branch_depth for layer in firsts) else _SMALL_SIGNAL
+    if not all(layer in links for layer in kernels(net)):
+        return 1.0  # Outside a chain, a scale may not reach the head unchanged.
+    wide = max([48, *(2 * layer.fan_in for layer in firsts)])
+    heads = [x for x in with_role(net, "head") if x.fan_in > wide and links[x].paired_inputs]
+    return _LARGE_SIGNAL if heads else _SMALL_SIGNAL
 
 
-def _factor(layer: Layer, small: bool) -> tuple[float, str]:
-    """Small logits come from a small first layer if they can, because a small head learns slowly."""
+def _factor(layer: Layer, signal: float) -> tuple[float, str]:
     if layer.role == "head":
-        return _LOGIT_STD / (_SMALL_SIGNAL if small else 1), "the loss starts near ln(classes)"
+        return _LOGIT_STD / signal, "the loss starts near ln(classes)"
+    if layer.role in ("query", "key"):
+        return _QUERY_AND_KEY, "keeps the softmax soft"
     if layer.norm:
         return _BEFORE_NORM, "a norm follows, so smaller weights only learn faster"
-    if small and layer.depth == 1:
-        return _SMALL_SIGNAL, "a small signal, for a large head"
+    if layer.depth == 1:
+        return signal, "sets the signal's variance"
     return 1.0, "keeps the signal's variance"
 
 
-def _link_factor(link: Link, small: bool) -> float:
-    layer = link.layer
-    if layer.norm or not small or link.paired_inputs or (link.paired_outputs and not link.source):
-        return _factor(layer, small)[0]
+def _link_factor(link: Link, signal: float) -> float:
+    layer, paired = link.layer, link.paired_inputs if link.source else link.paired_outputs
+    if paired or signal != _SMALL_SIGNAL:
+        pooled = layer.role == "head" and link.follows_global_pooling
+        return _factor(layer, signal)[0] * (_AFTER_GLOBAL_POOLING if pooled else 1)
     if link.source is None:
         return _SMALL_UNPAIRED_SIGNAL if layer.depth == 1 else 1.0
     return 1.0 if layer.role == "head" else min(2**0.5, _UNPAIRED_GROWTH ** (1 / link.length))
 
 
 def _embeddings(net: Network) -> Iterator[Opinion]:
-    stddev, reason = K["emb"], "a unit signal"
+    stddev, reason = 1.0, "a unit signal"
     for head in (x for x in with_role(net, "head") if "embedding" in x.ties):
-        # A token's own logit is up to width × std, and the others' std is √width × std.
-        width, classes = head.fan_in, head.fan_out
-        stddev = K["tied"] * min(_LOGIT_STD / width**0.5, max(math.log(classes) - 3, 1) / width)
-        reason = "small enough for the tied head"
+        stddev, reason = _LOGIT_STD / head.fan_in**0.5, "small enough for the tied head"
+        # Unless normalized branches drown the embedding, a token's own logit is width × std.
+        if not any(x.branch_depth for x in of_kind(net, "norm")):
+            stddev = min(stddev, max(math.log(head.fan_out) - 3, 1) / head.fan_in)
     yield from weights(of_kind(net, "embedding"), normal(_rounded(stddev)), reason)
 
 
@@ -99,12 +112,13 @@ def _branches(net: Network, normalized: bool) -> Iterator[Opinion]:
             reason = f"{count} branches together learn as fast as one"
             yield from weights([layer], _scaled(factor * _gain(layer)), reason)
         elif layer.ends_branch and not layer.norm:
-            yield from weights([layer], _scaled(K["closer"] * count**-0.5 * _gain(layer)), adds_little)
+            factor = _ALL_BRANCHES_STD * count**-0.5
+            yield from weights([layer], _scaled(factor * _gain(layer)), adds_little)
 
 
 def _gain(layer: Layer) -> float:
     """Undoes what the activation before the layer took away."""
-    return gain(layer.input_activation) * (K["qk"] if layer.role in ("query", "key") else 1)
+    return gain(layer.input_activation)
 
 
 def _scaled(factor: float) -> Initializer:

@@ -25,6 +25,12 @@ class Link(NamedTuple):
     paired_inputs: bool
     paired_outputs: bool
 
+    @property
+    def follows_global_pooling(self) -> bool:
+        if self.source is None or self.source.shape[-1] != self.layer.fan_in:
+            return False
+        return self.source.site.grouped[0] > self.layer.site.grouped[0]
+
     def initializer(self, factor: float) -> Initializer:
         """An orthogonal map that multiplies a small signal's mean square by `factor²`."""
         *window, inputs, outputs = self.layer.shape

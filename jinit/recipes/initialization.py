@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax import Array, numpy as jnp
 
-from jinit.initializers.arguments import check_key
+from jinit.initializers.arguments import as_key
 from jinit.initializers.constants import Constant
 from jinit.network import jaxprs
 from jinit.network.network import Network, check_shape
@@ -46,7 +46,7 @@ def init(
     >>> jax.tree.map(jnp.shape, jinit.init(jax.random.key(0), net))
     {'params': {'bias': (2,), 'kernel': (4, 2)}}
     """
-    check_key(key)
+    key = as_key(key)
     planned, template = plan(net, recipe), net.template
     given = Flat.of(params).by_path()
     if params is not None:

@@ -25,8 +25,7 @@ def of_function(function: Callable[..., Any], *arguments: Any) -> str:
     for op in program.ops:
         settings = [value for value in op.params.values() if isinstance(value, int | float)]
         words.append(f"{op.name}{settings}{[x.shape for x in op.outputs]}")
-        known = (x for x in op.inputs if x.constant is not None)
-        constants += [jax.random.key_data(x.constant) if _is_key(x) else x.constant for x in known]
+        constants += [jaxprs.as_numbers(x.constant) for x in op.inputs if x.constant is not None]
     return of_arrays([np.frombuffer(" ".join(words).encode(), np.uint8), *constants])
 
 
@@ -38,7 +37,3 @@ def of_weights(leaves: Iterable[Any]) -> list[float]:
         sample = sample[np.isfinite(sample)] if np.asarray(leaf).dtype.kind != "u" else sample[:0]
         sums += sample.sum(), sample @ np.cos(position + np.arange(sample.size))
     return sums.tolist()
-
-
-def _is_key(value: Any) -> bool:
-    return jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)

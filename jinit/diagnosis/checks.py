@@ -1,0 +1,58 @@
+"""Run every check, and keep one finding for each cause."""
+
+from typing import get_args
+
+from jinit.diagnosis import gradient_checks, signal_checks, weight_checks
+from jinit.diagnosis.finding import Code, Finding
+from jinit.diagnosis.measurement import Measured
+
+_CHECKS = (
+    signal_checks.non_finite,
+    signal_checks.unnormalized_input,
+    signal_checks.exploding_signal,
+    signal_checks.vanishing_signal,
+    signal_checks.dead_units,
+    signal_checks.saturated,
+    signal_checks.attention_saturated,
+    signal_checks.initial_loss,
+    gradient_checks.no_gradient,
+    gradient_checks.gradient_flow,
+    weight_checks.symmetric,
+    weight_checks.biased_weights,
+    weight_checks.duplicate_weights,
+    weight_checks.redundant_bias,
+)
+
+_GRADIENTS: set[Code] = {"vanishing-gradient", "exploding-gradient", "no-gradient"}
+_SYMPTOMS: set[Code] = _GRADIENTS | {"exploding-signal", "vanishing-signal", "dead-units"}
+_SYMPTOMS |= {"saturated", "initial-loss"}
+
+# What each cause can explain. An earlier cause has the first claim.
+_EXPLAINS: dict[Code, set[Code]] = {
+    "biased-weights": _SYMPTOMS | {"attention-saturated"},
+    "symmetric": _SYMPTOMS | {"attention-saturated"},
+    "exploding-signal": _GRADIENTS | {"non-finite", "initial-loss"},
+    "non-finite": _SYMPTOMS | {"attention-saturated", "unnormalized-input"},
+    "vanishing-signal": _GRADIENTS | {"dead-units"},
+    "unnormalized-input": {"saturated", "initial-loss"},
+    "dead-units": _GRADIENTS,
+    "saturated": _GRADIENTS,
+    "attention-saturated": _GRADIENTS,
+    "vanishing-gradient": {"no-gradient"},
+}
+
+
+def find(measured: Measured) -> tuple[Finding, ...]:
+    """Errors first, and causes before symptoms."""
+    findings = {finding.code: finding for check in _CHECKS for finding in check(measured)}
+    if "no-gradient" in findings and not any(x.weight_gradients.rms for x in measured.layers):
+        if not any(x.weights.rms for x in measured.layers if x.layer.is_kernel):
+            findings.pop("symmetric", None)  # Where nothing moves, symmetry is beside the point.
+    for code, explained in _EXPLAINS.items():
+        if cause := findings.get(code):
+            effects = [findings.pop(other) for other in list(findings) if other in explained]
+            is_error = any(x.severity == "error" for x in (cause, *effects))
+            codes = tuple(code for x in effects for code in (x.code, *x.effects))
+            findings[code] = cause._replace(severity="error" if is_error else "advice", effects=codes)
+    order = get_args(Code)
+    return tuple(sorted(findings.values(), key=lambda x: (x.severity != "error", order.index(x.code))))

@@ -1,0 +1,178 @@
+"""One forward and backward pass, reduced to summaries of every layer."""
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array, numpy as jnp
+
+from jinit.diagnosis.statistics import Summary, Watch, reduce_units, summarize
+from jinit.diagnosis.taps import as_real, feature_tap, in_execution_order, tap_of
+from jinit.network.attention import Attention
+from jinit.network.closures import Loss
+from jinit.network.convolutions import compile_for_backend
+from jinit.network.layer import Layer
+from jinit.network.network import Network
+from jinit.network.program import Value
+from jinit.network.replay import can_tap, loops_of, replay
+
+_LARGEST_STACKED = 2**15  # Larger tensors gain nothing from being reduced together.
+_MASKED = -1e4  # The weakest mask in common use.
+
+
+class Observed(NamedTuple):
+    """One layer, or one slice of a stack."""
+
+    name: str
+    layer: Layer
+    weights: Summary
+    weight_gradients: Summary
+    activations: Summary | None
+    activation_gradients: Summary | None
+
+
+class Focus(NamedTuple):
+    """One attention's mean entropy, and what even attention over the unmasked keys would have."""
+
+    layers: tuple[str, ...]
+    entropy: float
+    even: float
+    keys: int
+
+
+class Measured(NamedTuple):
+    net: Network
+    layers: list[Observed]
+    inputs: list[Summary]
+    """Of the inputs that hold real numbers."""
+    features: Summary | None
+    feature_gradients: Summary | None
+    attention: list[Focus]
+    loss: float | None
+    blank_loss: float | None
+    """The loss if all outputs were equal, which is ln(classes) for a classifier."""
+
+
+class Instrument:
+    """The compiled pass for one network and one loss."""
+
+    def __init__(self, net: Network, loss: Loss | None, *, on_host: bool) -> None:
+        """`on_host` reduces in NumPy, which on the CPU copies nothing and compiles nothing."""
+        self._net, self._loss, self._on_host = net, loss, on_host
+        self._taps = {layer: tap_of(layer) for layer in net.layers}
+        self._features = feature_tap(net.layers, net.program.outputs)
+        self._attention = {x.scores: x for x in net.analysis.attention if can_tap(x.scores)}
+        self._order = in_execution_order(net.layers)
+        self._groups: list[tuple[int, Watch, list[tuple[Hashable, int]]]] = []
+        self._run = compile_for_backend(self._trace, net.program)
+
+    def measure(self, leaves: list[Any], inputs: list[Any], captured: list[Any]) -> Measured:
+        groups, entropies, losses = jax.tree.map(np.asarray, self._run(leaves, inputs, captured))
+        found: dict[Hashable, list[Summary]] = {}
+        with np.errstate(all="ignore"):
+            for group, (rows, watch, members) in zip(groups, self._groups, strict=True):
+                sums = reduce_units(group, watch) if self._on_host else group
+                summaries = summarize(sums, rows, watch)
+                found |= {key: [next(summaries) for _ in range(n)] for key, n in members}
+
+        def both(key: Hashable, number: int = 0) -> list[Any]:
+            return [found[key, side][number] if key else None for side in ("value", "gradient")]
+
+        layers = [
+            Observed(_name(x, i), x, *both(x.kernel_part.region, i), *both(self._taps[x], i))
+            for x, i in self._order
+        ]
+        attention = [
+            Focus(tuple(layer.name for layer in x.layers), *pair, x.scores.shape[x.axis])
+            for x, pairs in zip(self._attention.values(), entropies, strict=True)
+            for pair in pairs.reshape(-1, 2).tolist()
+        ]
+        data = [found[key][0] for key in range(len(inputs)) if key in found]
+        return Measured(self._net, layers, data, *both(self._features), attention, *_floats(losses))
+
+    def _trace(self, leaves: list[Array], inputs: list[Array], captured: list[Any]) -> Any:
+        taps = list(filter(None, dict.fromkeys([*self._taps.values(), self._features])))
+        values = list(dict.fromkeys(tap.value for tap in taps))
+        parts = {x.kernel_part.region: x for x in reversed(self._net.layers)}
+        weights = {x.kernel_part.leaf: leaves[x.kernel_part.leaf] for x in parts.values()}
+
+        def visit(value: Value, array: Array, zero: Any, state: None) -> tuple[Array, Any, None]:
+            if value in self._attention:
+                return array, _entropies(array, self._attention[value]), None
+            return array + zero, array, None  # The gradient for `zero` is that for the array.
+
+        def objective(weights: dict[int, Array], zeros: list[Array]) -> tuple[Array, Any]:
+            arguments = [weights.get(i, leaf) for i, leaf in enumerate(leaves)] + inputs
+            extras = dict(zip(values, zeros, strict=True))
+            run = replay(self._net.program, arguments, [*values, *self._attention], visit, extras)
+            seen = [[run.reports[x] for x in group] for group in (values, self._attention)]
+            if self._loss is None:
+                return _any_loss(run.outputs), (*seen, None)
+            blank = [jnp.full_like(x, x.mean()) for x in run.outputs]
+            losses = [self._loss(captured, outputs) for outputs in (run.outputs, blank)]
+            return losses[0], (*seen, jnp.stack(losses))
+
+        zeros = [jnp.zeros((*(x.length for x in loops_of(v)), *v.shape), v.dtype) for v in values]
+        gradients, (seen, entropies, losses) = jax.grad(objective, (0, 1), True)(weights, zeros)
+        tensors: dict[Hashable, tuple[Array, Watch]] = {}
+        sides = {"value": (weights, seen), "gradient": gradients}
+        for side, (of_weights, of_values) in sides.items():
+            by_value = dict(zip(values, of_values, strict=True))
+            for region, layer in parts.items():
+                tensors[region, side] = _arrange_weight(layer, of_weights), Watch()
+            for tap in taps:
+                watch = tap.watch if side == "value" else Watch()
+                tensors[tap, side] = tap.arrange(by_value[tap.value]), watch
+        for position, x in enumerate(inputs):
+            if jnp.issubdtype(x.dtype, jnp.inexact) or x.dtype == jnp.uint8:
+                rows = x.reshape(1, len(x) if x.ndim > 1 else 1, -1)
+                tensors[position] = as_real(rows), Watch()
+        return self._group(tensors), entropies, losses
+
+    def _group(self, tensors: dict[Hashable, tuple[Array, Watch]]) -> list[Any]:
+        alike = defaultdict(dict)  # type: ignore[var-annotated]
+        for key, (x, watch) in tensors.items():
+            alike[x.shape[1:], watch, key if x.size > _LARGEST_STACKED else None][key] = x
+        groups, self._groups = [], []
+        for (shape, watch, _), members in alike.items():
+            self._groups.append((shape[0], watch, [(key, len(x)) for key, x in members.items()]))
+            stack = jnp.concatenate(list(members.values()))
+            groups.append(stack if self._on_host else reduce_units(stack, watch))
+        return groups
+
+
+def _name(layer: Layer, number: int) -> str:
+    return f"{layer.name}:{number}" if layer.site.stacked else layer.name
+
+
+def _floats(losses: np.ndarray | None) -> Sequence[float | None]:
+    return (None, None) if losses is None else losses.tolist()
+
+
+def _arrange_weight(layer: Layer, leaves: Any) -> Array:
+    slices = math.prod(loop.length for loop in layer.site.stacked)
+    return as_real(layer.kernel_part.slices(leaves).reshape(slices, -1, layer.shape[-1]))
+
+
+def _any_loss(outputs: list[Array]) -> Array:
+    """Stands in for a loss: it pulls each example's outputs in a random direction."""
+    total, generator = jnp.zeros(()), np.random.default_rng(0)
+    for x in (x for x in outputs if jnp.issubdtype(x.dtype, jnp.inexact)):
+        # A short cycle of signs, so that large outputs need no large constant.
+        signs = jnp.resize(generator.choice(np.float32([-1, 1]), min(x.size, 4099)), x.shape)
+        total += jnp.sum(x.real * signs) * math.sqrt(x.shape[-1] if x.ndim else 1) / x.size
+    return total
+
+
+def _entropies(scores: Array, attention: Attention) -> Array:
+    scores = jnp.moveaxis(as_real(jax.lax.stop_gradient(scores)), attention.axis, -1)
+    scores -= scores.max(-1, keepdims=True)
+    allowed = scores > 0.9 * _MASKED
+    scores = jnp.where(allowed, scores, _MASKED)
+    shares = jnp.exp(scores)
+    total = shares.sum(-1)
+    entropy = jnp.log(total) - (shares * scores).sum(-1) / total
+    return jnp.stack([entropy.mean(), jnp.log(jnp.maximum(allowed.sum(-1), 1)).mean()])

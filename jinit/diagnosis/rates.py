@@ -1,0 +1,137 @@
+"""Try a few steps at many learning rates."""
+
+import dataclasses
+import math
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Literal, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array, numpy as jnp
+
+from jinit.diagnosis.finding import restart
+from jinit.initializers.arguments import as_count, as_scale
+from jinit.network.closures import hoist_loss
+from jinit.network.convolutions import compile_for_backend
+from jinit.network.network import Network, check_network
+from jinit.network.replay import evaluate
+from jinit.tables import Tabular, table
+
+_LOWEST_RATE, _HIGHEST_RATE = 1e-4, 3.0
+_PROGRESS, _SETBACK = 0.02, 0.5  # As shares of the first loss.
+
+
+class Trial(NamedTuple):
+    rate: float
+    losses: tuple[float, ...]
+    """Before the first step, and after each."""
+    verdict: Literal["stalled", "learning", "exploding"]
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class RateProbe(Tabular):
+    """What each learning rate did, and what to do about it.
+
+    >>> net = jinit.trace(lambda w, x: x @ w, x := jnp.eye(2), params=jnp.eye(2))
+    >>> probe = jinit.probe_rates(net, jnp.eye(2), x, loss=jnp.square, rates=[1e-4, 0.1, 9.0])
+    >>> [trial.verdict for trial in probe.trials]
+    ['stalled', 'learning', 'exploding']
+    """
+
+    trials: tuple[Trial, ...]
+    rate: float | None
+    """The recommended rate, or None if the start must change first."""
+    advice: str
+
+    def sections(self) -> Iterator[Any]:
+        rows = ((f"{x.rate:.2g}", f"{x.losses[0]:.4g}", f"{x.losses[-1]:.4g}", x.verdict) for x in self.trials)
+        yield table(("rate", "first loss", "last loss", "verdict"), rows)
+        yield self.advice
+
+
+def probe_rates(
+    net: Network,
+    params: Any,
+    *inputs: Any,
+    loss: Callable[[Any], Any],
+    optimizer: Callable[[Any], Any] | None = None,
+    rates: Sequence[float] | None = None,
+    steps: int = 20,
+    **kwargs: Any,
+) -> RateProbe:
+    """Take a few steps on one batch at each rate, and recommend a rate or a change of scale.
+
+    Args:
+        net: From `jinit.trace`.
+        params: The start.
+        *inputs: A batch of real data.
+        loss: `outputs -> losses`.
+        optimizer: A function from a rate to an optax optimizer. The default is `optax.sgd`.
+        rates: The default is 1e-4, and half-decades through `0.1 / √fan_in` up to about 3.
+        steps: At each rate.
+        **kwargs: Passed on to the model.
+
+    >>> net = jinit.trace(lambda w, x: x @ w, x := jnp.eye(2), params=jnp.eye(2))
+    >>> jinit.probe_rates(net, jnp.eye(2), x, loss=jnp.square, rates=[0.01, 0.1]).rate
+    0.1
+    """
+    import optax
+
+    bound, make = check_network(net).bind(params, inputs, kwargs), optimizer or optax.sgd
+    net, steps = bound.net, as_count("steps", steps)
+    hoisted, captured = hoist_loss(loss, net.output_tree, net.program.outputs)
+    rates = sorted(as_scale("A rate", x) for x in (_usual_rates(net) if rates is None else rates))
+    if not rates:
+        raise ValueError("rates is empty. Leave it out to try the usual ones.")
+
+    def step(weights: Any, state: Any, rate: Array, data: Any) -> tuple[Array, Any, Any]:
+        leaves, inputs, captured = data
+
+        def objective(weights: dict[int, Array]) -> Array:
+            arguments = [weights.get(i, leaf) for i, leaf in enumerate(leaves)] + inputs
+            return hoisted(captured, evaluate(net.program, arguments))
+
+        value, gradients = jax.value_and_grad(objective)(weights)
+        updates, state = make(rate).update(jax.tree.map(jnp.conj, gradients), state, weights)
+        return value, optax.apply_updates(weights, updates), state
+
+    compiled, trials = compile_for_backend(step, net.program), []
+    data = jax.tree.map(jnp.asarray, (bound.leaves, bound.inputs, captured))
+    for rate in rates:
+        weights = {leaf: data[0][leaf] for leaf in net.analysis.trainable}
+        state, losses = make(rate).init(weights), []
+        for _ in range(steps + 1):
+            value, weights, state = compiled(weights, state, np.float32(rate), data)
+            losses.append(float(value))
+            if not math.isfinite(losses[-1]):
+                break
+        trials.append(Trial(rate, tuple(losses), _verdict(losses)))
+    return RateProbe(tuple(trials), *_recommend(trials))
+
+
+def _usual_rates(net: Network) -> list[float]:
+    fan_in = statistics.median([x.fan_in for x in net.layers if x.is_kernel] or [1])
+    ladder = (float(f"{0.1 / fan_in**0.5 * 10 ** (k / 2):.2g}") for k in range(-8, 12))
+    return [_LOWEST_RATE, *(x for x in ladder if 1.5 * _LOWEST_RATE < x <= _HIGHEST_RATE)]
+
+
+def _verdict(losses: Sequence[float]) -> Any:
+    first, size = losses[0], abs(losses[0])
+    if not np.isfinite(losses).all() or max(losses) > first + 4 * size:
+        return "exploding"
+    if losses[-1] < first - _PROGRESS * size:
+        return "learning"
+    return "exploding" if max(losses) > first + _SETBACK * size else "stalled"
+
+
+def _recommend(trials: Sequence[Trial]) -> tuple[float | None, str]:
+    verdicts = [trial.verdict for trial in trials]
+    edge = verdicts.index("exploding") if "exploding" in verdicts else len(trials)
+    if learning := [x for x in trials[:edge] if x.verdict == "learning"]:
+        # The rate next to an explosion seldom survives new batches.
+        safe = learning[:-1] if learning[-1] is trials[edge - 1] and edge < len(trials) else learning
+        rate = min(safe or learning, key=lambda x: x.losses[-1]).rate
+        return rate, f"Use a learning rate of about {rate:.2g}."
+    cause = "large: even the lowest rate explodes" if edge == 0 else "small: no rate learns"
+    return None, f"The weights' scale is too {cause}. Change it:\n  {restart()}"

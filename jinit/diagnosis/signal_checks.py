@@ -1,0 +1,152 @@
+"""Checks of the forward pass. `python -m benchmarks diagnosis` tests their thresholds."""
+
+import math
+from collections.abc import Iterator
+
+from jinit.diagnosis.finding import Finding, found, rescale, restart
+from jinit.diagnosis.measurement import Measured, Observed
+
+# Each pair is the level for advice, and the level for an error.
+_SMALL_SIGNAL = 0.02, 0.005
+_LARGE_SIGNAL = 10.0, 40.0
+_VARIATION_PER_LAYER = 2e-4, 1e-4
+_DEAD = 0.8, 0.95
+_SATURATED = 0.4, 0.7
+_ENTROPY = 0.4, 0.15
+_LOSS = 2.5, 20.0
+
+
+def non_finite(measured: Measured) -> Iterator[Finding]:
+    layers, fix = measured.layers, restart()
+    if any(not math.isfinite(x.rms) for x in measured.inputs):
+        what, where, fix = "input", layers[:1], "x = jax.numpy.nan_to_num(x, posinf=0, neginf=0)"
+    elif where := [x for x in layers if not math.isfinite(x.weights.rms)]:
+        what = "weight"
+    elif where := [x for x in layers if x.activations and not math.isfinite(x.activations.rms)]:
+        what, where = "activation", where[:1]
+    elif not math.isfinite(measured.loss or 0):
+        what, where = "loss", layers[-1:]
+    elif where := [x for x in layers if not math.isfinite(x.weight_gradients.rms)]:
+        what, where = "gradient", where[-1:]
+    else:
+        return
+    yield found("non-finite", True, where, len(where), f"The {what} holds NaN or infinity.", fix)
+
+
+def unnormalized_input(measured: Measured) -> Iterator[Finding]:
+    """Only the first input is judged: the others are often times, masks or positions."""
+    readers = [x for x in measured.layers if x.layer.is_kernel and x.layer.depth == 1]
+    is_normalized = measured.layers[0].layer.kind in ("norm", "embedding")
+    if not (measured.inputs and readers) or is_normalized or not (rms := measured.inputs[0].rms):
+        return
+    mean, std, _ = measured.inputs[0].statistics
+    if not 0.03 < rms < 5 or abs(mean) > 3 * std > 0:
+        message = f"The input has mean {mean:.3g} and std {std:.3g}, but starts assume 0 and 1."
+        yield found("unnormalized-input", False, readers, rms, message, "x = (x - x.mean()) / x.std()")
+
+
+def exploding_signal(measured: Measured) -> Iterator[Finding]:
+    if measured.features is None:
+        return
+    sizes, scale = _sizes(measured), max(1.0, _input_rms(measured))
+    final = measured.features.rms
+    if not math.isfinite(final):  # An overflow, if large values came first.
+        final = max((rms for _, rms in sizes if math.isfinite(rms)), default=0.0)
+    if final > scale * _LARGE_SIGNAL[0]:
+        where = [x for x, rms in sizes if not rms <= scale * _LARGE_SIGNAL[0]] or measured.layers
+        message = f"The signal grows to an rms of {final:.2g}{_rate(measured, final)}."
+        is_error = final > scale * _LARGE_SIGNAL[1]
+        yield found("exploding-signal", is_error, where, final, message, rescale(measured))
+
+
+def vanishing_signal(measured: Measured) -> Iterator[Finding]:
+    if (features := measured.features) is None:
+        return
+    scale = min(1.0, _input_rms(measured))
+    trunk = [(x, rms) for x, rms in _sizes(measured) if not x.layer.branch_depth]
+    small = [(x, rms) for x, rms in trunk if rms < scale * _SMALL_SIGNAL[0]]
+    # A signal that is exactly zero has underflowed only if it was tiny first.
+    final = features.rms or min((rms for _, rms in small if 0 < rms < 1e-10), default=math.inf)
+    depth = max(x.layer.depth for x in measured.layers)
+    if final < scale * _SMALL_SIGNAL[0]:
+        message = f"The signal shrinks to an rms of {final:.2g}{_rate(measured, final)}."
+        where, is_error = [x for x, _ in small] or measured.layers, final < scale * _SMALL_SIGNAL[1]
+        yield found("vanishing-signal", is_error, where, final, message, rescale(measured))
+    elif depth > 40 and not measured.net.branches and _varies(measured):
+        if (share := features.variation) < depth * _VARIATION_PER_LAYER[0]:
+            message = f"All examples come to look alike: their differences are {share:.1%} of the signal."
+            is_error = share < depth * _VARIATION_PER_LAYER[1]
+            yield found("vanishing-signal", is_error, measured.layers, share, message, restart())
+
+
+def dead_units(measured: Measured) -> Iterator[Finding]:
+    """About half of a deep relu layer's units are silent on any one batch, and it still trains."""
+    dead: dict[str, float] = {}
+    is_error = False
+    for x in measured.layers:
+        if x.activations is None or x.activations.dead is None or not x.layer.is_kernel:
+            continue
+        share, units = x.activations.dead, len(x.activations.unit_means)
+        by_chance = 0.5 + 2 / math.sqrt(units)  # Four standard errors above a half.
+        on_trunk = not x.layer.branch_depth
+        if x.weights.rms and (share > max(_DEAD[0], by_chance) or (share == 1 and on_trunk)):
+            dead[x.name], is_error = share, is_error or share > _DEAD[1]
+        if on_trunk and not x.activations.rms:
+            break  # Later layers are silent only because this one is.
+    if dead:
+        share = max(dead.values())
+        message = f"Up to {share:.0%} of a layer's units are active for no example in the batch."
+        yield found("dead-units", is_error, dead, share, message, restart())
+
+
+def saturated(measured: Measured) -> Iterator[Finding]:
+    shares = {
+        x.name: x.activations.saturated
+        for x in measured.layers
+        if x.activations and x.activations.saturated is not None and x.layer.role != "head"
+    }
+    if flat := {name: share for name, share in shares.items() if share > _SATURATED[0]}:
+        share = max(flat.values())
+        message = f"Up to {share:.0%} of a layer's activations lie where their slope is near zero."
+        yield found("saturated", share > _SATURATED[1], flat, share, message, restart())
+
+
+def attention_saturated(measured: Measured) -> Iterator[Finding]:
+    # Scores so far apart that all but one look masked leave an even entropy of 0 too.
+    shares = [(x, x.entropy / x.even if x.even else 0.0) for x in measured.attention if x.keys > 1]
+    if sharp := [(x, share) for x, share in shares if share < _ENTROPY[0]]:
+        share = min(share for _, share in sharp)
+        message = f"Attention has {share:.0%} of the entropy of even attention: it has already chosen."
+        where = [name for x, _ in sharp for name in x.layers]
+        yield found("attention-saturated", share < _ENTROPY[1], where, share, message, restart())
+
+
+def initial_loss(measured: Measured) -> Iterator[Finding]:
+    loss, blank = measured.loss, measured.blank_loss
+    if loss is not None and blank is not None and loss > _LOSS[0] * blank > 0:
+        message = f"The loss is {loss:.3g}, but outputs that say nothing would get {blank:.3g}."
+        heads = [x for x in measured.layers if x.layer.role == "head"] or measured.layers[-1:]
+        yield found("initial-loss", loss > _LOSS[1] * blank, heads, loss, message, restart())
+
+
+def _sizes(measured: Measured) -> list[tuple[Observed, float]]:
+    hidden = (x for x in measured.layers if x.layer.role != "head")
+    return [(x, x.activations.rms) for x in hidden if x.activations]
+
+
+def _input_rms(measured: Measured) -> float:
+    return measured.inputs[0].rms if measured.inputs else 1.0
+
+
+def _varies(measured: Measured) -> bool:
+    """Whether the batch holds enough different examples to tell."""
+    features = measured.features
+    rows = features.size // len(features.unit_means) if features else 0
+    return rows >= 8 and all(x.variation > 0.1 for x in measured.inputs[:1])
+
+
+def _rate(measured: Measured, final: float) -> str:
+    depth = max(x.layer.depth for x in measured.layers if x.layer.role != "head" or x is measured.layers[0])
+    if depth < 3 or not (start := _input_rms(measured)):
+        return ""
+    return f": each of {depth} layers multiplies its variance by {(final / start) ** (2 / depth):.2g}"

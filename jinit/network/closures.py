@@ -1,0 +1,37 @@
+"""Users' closures as values, so that a new lambda with new labels needs no new compilation."""
+
+import dataclasses
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+from jax import Array, numpy as jnp
+
+from jinit.network import jaxprs
+
+
+@dataclasses.dataclass(frozen=True)
+class Loss:
+    """A loss without the arrays that it closed over. Equal losses compute the same."""
+
+    identity: Hashable
+    function: Callable[..., Any] = dataclasses.field(compare=False)
+
+    def __call__(self, captured: list[Any], outputs: list[Array]) -> Array:
+        return self.function(captured, *outputs)[0]
+
+
+def hoist_loss(loss: Callable[[Any], Any], tree: Any, outputs: list[Any]) -> tuple[Loss, list[Any]]:
+    """`loss(outputs)`, averaged, and the arrays that it closes over right now."""
+    if not callable(loss):
+        raise TypeError(f"loss must be a function of the model's outputs, got {loss!r}.")
+
+    def mean(*outputs: Array) -> Array:
+        value = loss(jax.tree.unflatten(tree, outputs))
+        if not (hasattr(value, "dtype") and jnp.issubdtype(value.dtype, jnp.floating)):
+            raise TypeError(f"loss must return real numbers in one array, but gave {value!r}.")
+        return jnp.mean(value, dtype=jnp.result_type(float, value))
+
+    jaxpr = jax.make_jaxpr(mean)(*(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in outputs))
+    identity, function, captured = jaxprs.without_constants(jaxpr)
+    return Loss(identity, function), captured
