@@ -5,6 +5,7 @@ from typing import Any
 
 import flax.linen as nn
 import jax
+import numpy as np
 from jax import numpy as jnp
 
 
@@ -174,3 +175,24 @@ def recurrent(cell):
 
 
 IMAGES, SEQUENCES, TOKENS = (2, 8, 8, 3), (2, 5, 12), jnp.arange(10).reshape(2, 5)
+
+
+def _noise(*shape):
+    return np.random.default_rng(0).standard_normal((16, *shape), "f")
+
+
+ALL = {
+    "mlp": (mlp(), [_noise(12)]),
+    "resnet": (resnet, [_noise(*IMAGES[1:])]),
+    "preactivation": (preactivation_resnet, [_noise(*IMAGES[1:])]),
+    "depthwise": (depthwise, [_noise(*IMAGES[1:])]),
+    "unet": (unet, [_noise(*IMAGES[1:]), _noise(1)]),
+    "vit": (vit, [_noise(*IMAGES[1:])]),
+    "gpt": (gpt(), [np.arange(80).reshape(16, 5)]),
+    "scanned transformer": (scanned_transformer, [_noise(*SEQUENCES[1:])]),
+    "scanned mlp": (scanned_mlp(), [_noise(12)]),
+    "mixture": (mixture, [_noise(12)]),
+    "lstm": (recurrent(nn.OptimizedLSTMCell), [_noise(*SEQUENCES[1:])]),
+    "gru": (recurrent(nn.GRUCell), [_noise(*SEQUENCES[1:])]),
+}
+"""Each model with a batch for it."""

@@ -53,7 +53,8 @@ def _is_recurrent(graph: Neighbours, uses: list[Layer]) -> bool:
     value = last.site.end
     while (reader := value.only_consumer) and flow.carriers(reader) == [value]:
         value = reader.output
-    return bool(reader) and all(graph.depths[x] < last.depth for x in reader.inputs if x is not value)
+    others = [x for x in reader.inputs if x in flow.signals and x is not value] if reader else []
+    return bool(others) and all(graph.depths[x] < last.depth for x in others)
 
 
 def _upstream_of_kernels(graph: Neighbours) -> set[Value]:
