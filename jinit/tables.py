@@ -16,7 +16,9 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> "Renderab
 
     cells = [["" if cell is None else str(cell) for cell in row] for row in rows]
     used = [i for i in range(len(headers)) if not cells or any(row[i] for row in cells)]
-    result = table.Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    result = table.Table(
+        box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True
+    )
     for i in used:
         result.add_column(text.Text(headers[i]), overflow="fold")
     for row in cells:

@@ -85,9 +85,7 @@ def assert_initialized(
         assert_bounds(weights, low, high)
 
 
-def assert_healthy(
-    net: Network | Report, params: Any = None, *inputs: Any, **options: Any
-) -> None:
+def assert_healthy(net: Network | Report, params: Any = None, *inputs: Any, **options: Any) -> None:
     """Check that `diagnose` finds no error. It takes the same arguments, or a report.
 
     >>> net = jinit.trace(nn.Dense(2), x := jnp.eye(4))
@@ -95,7 +93,9 @@ def assert_healthy(
     """
     report = net if isinstance(net, Report) else diagnose(net, params, *inputs, **options)
     errors = [str(finding) for finding in report.findings if finding.severity == "error"]
-    chex.assert_equal(len(errors), 0, custom_message="\n".join(errors), include_default_message=False)
+    chex.assert_equal(
+        len(errors), 0, custom_message="\n".join(errors), include_default_message=False
+    )
 
 
 def _values(weights: ArrayLike) -> np.ndarray:

@@ -28,13 +28,23 @@ def auto(options: Shared = DEFAULTS, steps: int = 500) -> None:
         steps: For the deep models. The shallow ones get 4 to 8 times as many.
     """
     (data, output), rows = options.open("auto"), []
-    starts = {"He": jinit.he_normal(), "Xavier": jinit.xavier_uniform(), "auto": jinit.recipes.auto()}
+    starts = {
+        "He": jinit.he_normal(),
+        "Xavier": jinit.xavier_uniform(),
+        "auto": jinit.recipes.auto(),
+    }
     models = {"LeNet": (LeNet(), 0.01, 0.02)} if options.quick else _MODELS
     for name, (model, rate, multiple) in models.items():
         total = int(steps * multiple)
         marks = [0, *np.geomspace(40, 1000, 18).astype(int).tolist()]
         result = jinit.sweep(
-            model, starts, *data, seeds=options.runs, learning_rates=[rate], steps=total, eval_every=marks
+            model,
+            starts,
+            *data,
+            seeds=options.runs,
+            learning_rates=[rate],
+            steps=total,
+            eval_every=marks,
         )
         for i, start in enumerate(starts):
             loss, accuracy = (result.metrics[k][i, 0] for k in ("test_loss", "test_accuracy"))
@@ -43,7 +53,9 @@ def auto(options: Shared = DEFAULTS, steps: int = 500) -> None:
                     "model": f"{name}; {total} steps" if i == 0 else "",
                     "start": start,
                     "first loss": f"{loss[:, 0].mean():.3g}",
-                    "steps to 90%": jinit.format_interval(result.steps_to(0.9)[i, 0], ".0f", "never"),
+                    "steps to 90%": jinit.format_interval(
+                        result.steps_to(0.9)[i, 0], ".0f", "never"
+                    ),
                     "final accuracy, %": jinit.format_interval(100 * accuracy[:, -1], ".2f"),
                 }
             )

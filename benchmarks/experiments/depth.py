@@ -47,14 +47,18 @@ def depth(
         result.save(output.folder / f"{name}-{layers}.json")
         accuracy: dict[str, Any] = {"activation": name, "depth": layers}
         ratios = dict(accuracy)
-        for (label, start), curves in zip(starts.items(), result.metrics["test_accuracy"], strict=True):
+        for (label, start), curves in zip(
+            starts.items(), result.metrics["test_accuracy"], strict=True
+        ):
             accuracy[label] = jinit.format_interval(100 * curves[0, :, -1], ".1f")
             each = [_log_ratio(net, start(jax.random.key(seed)), x, y) for seed in result.seeds]
             ratios[label] = jinit.format_interval(np.array(each), ".1f")
         rows.append((accuracy, ratios))
     output.say(f"Test accuracy in % after {steps} steps. A run that diverged counts as 0.")
     output.table([accuracy for accuracy, _ in rows])
-    output.say("log10 of the gradient's variance at the first hidden layer's output over the last's.")
+    output.say(
+        "log10 of the gradient's variance at the first hidden layer's output over the last's."
+    )
     output.table([ratios for _, ratios in rows])
 
 

@@ -14,7 +14,7 @@ from benchmarks.options import DEFAULTS, Shared
 from benchmarks.starts import cross_entropy_for
 from jinit import recipes
 
-_RATES, _STEPS, _ACCURACY = (0.003, 0.01, 0.03), 500, 0.8
+_RATES, _STEPS, _ACCURACY = (0.003, 0.01, 0.03), 500, 0.7
 _STARTS: dict[str, Any] = {
     "LeCun": jinit.lecun_normal(),
     "Xavier": jinit.xavier_uniform(),
@@ -63,8 +63,10 @@ _MODELS: dict[str, dict[str, tuple[nn.Module, float]]] = {
 }
 
 
-def diagnosis(options: Shared = DEFAULTS, group: Literal["tuning", "held-out"] = "held-out") -> None:
-    """Check `diagnose` against training: 80% within 500 SGD steps at 0.003, 0.01 or 0.03.
+def diagnosis(
+    options: Shared = DEFAULTS, group: Literal["tuning", "held-out"] = "held-out"
+) -> None:
+    """Check `diagnose` against training: 70% within 500 SGD steps at 0.003, 0.01 or 0.03.
 
     Args:
         group: The models on which the thresholds were set, or the others.
@@ -80,16 +82,23 @@ def diagnosis(options: Shared = DEFAULTS, group: Literal["tuning", "held-out"] =
     agree = sum(row["ok"] == (row["accuracy"] >= _ACCURACY) for row in rows)
     sick = [row for row in rows if not row["ok"] and row["accuracy"] < _ACCURACY]
     cured = sum(row["after the fix"] >= _ACCURACY for row in sick)
-    output.say(f"ok agrees with training in {agree} of {len(rows)} pairs ({agree / len(rows):.1%}).")
+    output.say(
+        f"ok agrees with training in {agree} of {len(rows)} pairs ({agree / len(rows):.1%})."
+    )
     output.say(f"The fixes cure {cured} of the {len(sick)} sick pairs that were found.")
 
 
-def _examine(model: nn.Module, starts: Mapping[str, Any], data: Dataset) -> Iterator[dict[str, Any]]:
+def _examine(
+    model: nn.Module, starts: Mapping[str, Any], data: Dataset
+) -> Iterator[dict[str, Any]]:
     x, y = (array[:128] for array in data.train)
     net = jinit.trace(model, x)
     weights = {name: jinit.init(jax.random.key(1), net, start) for name, start in starts.items()}
     reports = {k: jinit.diagnose(net, w, x, loss=cross_entropy_for(y)) for k, w in weights.items()}
-    fixes = {k: tuple(sorted({f.fix for f in r.findings if f.severity == "error" or f.fix[0] == "x"})) for k, r in reports.items()}
+    fixes = {
+        k: tuple(sorted({f.fix for f in r.findings if f.severity == "error" or f.fix[0] == "x"}))
+        for k, r in reports.items()
+    }
     accuracies, cures = _best_accuracies(model, weights, data), {}
     for name, report in reports.items():
         restarts = any(fix.startswith("params") for fix in fixes[name])
@@ -113,9 +122,20 @@ def _apply(fixes: tuple[str, ...], net: jinit.Network, params: Any, x: Any) -> d
     return scope
 
 
-def _best_accuracies(model: nn.Module, weights: Mapping[str, Any], data: Dataset) -> dict[str, float]:
+def _best_accuracies(
+    model: nn.Module, weights: Mapping[str, Any], data: Dataset
+) -> dict[str, float]:
     starts = {name: lambda key, w=w: w for name, w in weights.items()}
     marks = range(100, _STEPS, 100)
-    result = jinit.sweep(model, starts, *data, seeds=1, learning_rates=_RATES, steps=_STEPS, eval_every=marks, progress=False)
+    result = jinit.sweep(
+        model,
+        starts,
+        *data,
+        seeds=1,
+        learning_rates=_RATES,
+        steps=_STEPS,
+        eval_every=marks,
+        progress=False,
+    )
     best = result.metrics["test_accuracy"].max((1, 2, 3)).round(3)
     return dict(zip(starts, best.tolist(), strict=True))

@@ -43,11 +43,16 @@ def optimizers(options: Shared = DEFAULTS, steps: int = 500) -> None:
     best, rows = accuracy.mean(-1).argmax(-1), []
     for o, name in enumerate(OPTIMIZERS):
         tuned = accuracy[np.arange(len(gains)), o, best[:, o]]
-        cells = (f"{jinit.format_interval(x, '.1f')} at {rates[r]:g}" for x, r in zip(tuned, best[:, o], strict=True))
+        cells = (
+            f"{jinit.format_interval(x, '.1f')} at {rates[r]:g}"
+            for x, r in zip(tuned, best[:, o], strict=True)
+        )
         row = {"optimizer": name, **dict(zip(starts, cells, strict=True))}
         rows.append(row | {"best less worst": jinit.format_interval(np.ptp(tuned, axis=0), ".1f")})
     output.say(f"Test accuracy in % after {steps} steps, at the rate with the best mean.")
     output.table(rows)
     output.say("The share of all runs, over starts and rates, that diverged, in %.")
     shares = 100 * result.diverged.mean((0, 2))
-    output.table([{k: jinit.format_interval(x, ".1f") for k, x in zip(OPTIMIZERS, shares, strict=True)}])
+    output.table(
+        [{k: jinit.format_interval(x, ".1f") for k, x in zip(OPTIMIZERS, shares, strict=True)}]
+    )

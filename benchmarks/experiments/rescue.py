@@ -32,7 +32,9 @@ def rescue(options: Shared = DEFAULTS, depth: int = 30, steps: int = 500) -> Non
 
         starts = {
             repr(given): given,
-            "GradInit": lambda k, o=optimizer, r=rate, f=gradinit: f(k, optimizer=o, learning_rate=r),
+            "GradInit": lambda k, o=optimizer, r=rate, f=gradinit: f(
+                k, optimizer=o, learning_rate=r
+            ),
             "LSUV": lsuv_start(net, x[:128], given),
         }
         result = jinit.sweep(

@@ -95,4 +95,6 @@ def _shift_and_flip(key: Array, images: Array) -> Array:
     corners = jax.random.randint(shift_key, (2, count), 0, 2 * reach + 1)
     crop = jax.vmap(lambda x, i, j: lax.dynamic_slice(x, (i, j, 0), (height, width, channels)))
     images = crop(padded, *corners)
-    return jnp.where(jax.random.bernoulli(flip_key, 0.5, (count, 1, 1, 1)), images[:, :, ::-1], images)
+    return jnp.where(
+        jax.random.bernoulli(flip_key, 0.5, (count, 1, 1, 1)), images[:, :, ::-1], images
+    )

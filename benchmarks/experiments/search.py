@@ -10,7 +10,12 @@ from benchmarks.models import Transformer
 from benchmarks.options import DEFAULTS, Shared
 from jinit import recipes
 
-_FACTORS = {"input": (0.3, 1, 3), "closers": (0.1, 1), "attention": (0.5, 1), "feed_forward": (0.5, 1)}
+_FACTORS = {
+    "input": (0.3, 1, 3),
+    "closers": (0.1, 1),
+    "attention": (0.5, 1),
+    "feed_forward": (0.5, 1),
+}
 
 
 def search(options: Shared = DEFAULTS, blocks: int = 2, steps: int = 200) -> None:

@@ -15,7 +15,11 @@ from jinit import recipes
 
 
 def transformer(
-    options: Shared = DEFAULTS, blocks: int = 4, width: int = 32, steps: int = 400, tied: bool = True
+    options: Shared = DEFAULTS,
+    blocks: int = 4,
+    width: int = 32,
+    steps: int = 400,
+    tied: bool = True,
 ) -> None:
     """Compare Flax's default and four recipes on a small Transformer, with Adam at 0.002.
 
@@ -32,7 +36,9 @@ def transformer(
     x, y = (array[:64] for array in data.train)
     net = jinit.trace(model, x)
     starts: dict[str, Any] = {"Flax's default": []}  # No opinion leaves the model's own start.
-    starts |= {f.__name__: f() for f in (recipes.transformer, recipes.nlp, recipes.gpt2, recipes.auto)}
+    starts |= {
+        f.__name__: f() for f in (recipes.transformer, recipes.nlp, recipes.gpt2, recipes.auto)
+    }
     result = jinit.sweep(
         model,
         starts,
@@ -55,5 +61,7 @@ def transformer(
         loss, entropy = (jinit.format_interval(each, ".3f") for each in figures)
         rows.append({"start": name, "first loss": loss, "attention entropy": entropy})
     even = np.log(np.arange(1, x.shape[1] + 1)).mean()
-    output.say(f"At the start. ln(classes) is {np.log(model.vocabulary):.3f}; even attention has {even:.3f}.")
+    output.say(
+        f"At the start. ln(classes) is {np.log(model.vocabulary):.3f}; even attention has {even:.3f}."
+    )
     output.table(rows)

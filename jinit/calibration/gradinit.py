@@ -114,12 +114,14 @@ def gradinit(
 
     def gradient(logs: Array, leaves: list[Array], batch: Any) -> tuple[Array, Any]:
         leaves = scaled(logs, leaves)
-        value, grads = jax.value_and_grad(lambda w: loss_at([w.get(i, x) for i, x in enumerate(leaves)], batch))(
-            {i: leaves[i] for i in net.analysis.trainable}
-        )
+        value, grads = jax.value_and_grad(
+            lambda w: loss_at([w.get(i, x) for i, x in enumerate(leaves)], batch)
+        )({i: leaves[i] for i in net.analysis.trainable})
         return _log_norm(list(grads.values()), is_sgd), (value, grads)
 
-    def after_step(logs: Array, leaves: list[Array], grads: Any, log_norm: Array, batch: Any) -> Array:
+    def after_step(
+        logs: Array, leaves: list[Array], grads: Any, log_norm: Array, batch: Any
+    ) -> Array:
         leaves = scaled(logs, leaves)
         for i, g in grads.items():
             move = gamma * g * jnp.exp(-log_norm) if is_sgd else jnp.sign(g)
@@ -139,8 +141,13 @@ def gradinit(
     logs, leaves = jnp.zeros(edges[-1]), list(map(jnp.asarray, bound.leaves))
     state, history, generator = adam.init(logs), [], np.random.default_rng(seed)
     for step in range(steps):
-        drawn = np.resize(generator.choice(examples, min(examples, size + size // 2), False), 2 * size)
-        now, later = (jax.tree.map(lambda x, i=i: x[i], data) for i in (drawn[:size], drawn[size // 2 :][:size]))
+        drawn = np.resize(
+            generator.choice(examples, min(examples, size + size // 2), False), 2 * size
+        )
+        now, later = (
+            jax.tree.map(lambda x, i=i: x[i], data)
+            for i in (drawn[:size], drawn[size // 2 :][:size])
+        )
         log_norm, (value, grads) = observe(logs, leaves, now)
         if np.exp(log_norm := np.float32(log_norm), dtype=float) > gamma:
             slope = norm_slope(logs, leaves, now)[0]
@@ -155,11 +162,15 @@ def gradinit(
         history.append((float(value), math.exp(log_norm)))
     factors = np.split(np.exp(np.asarray(logs)), edges[1:-1])
     named = {name: x.squeeze() for (name, _), x in zip(parts, factors, strict=True)}
-    return bound.as_params(jax.jit(scaled)(logs, leaves)), GradInitInfo(named, *np.transpose(history))
+    return bound.as_params(jax.jit(scaled)(logs, leaves)), GradInitInfo(
+        named, *np.transpose(history)
+    )
 
 
 def _log_norm(arrays: list[Array], euclidean: bool) -> Array:
     """Scaled by the largest entry, so that squares neither overflow nor underflow."""
     flat = jnp.concatenate([x.ravel().astype(jnp.result_type(float, x)) for x in arrays])
     largest = jnp.maximum(jax.lax.stop_gradient(jnp.abs(flat).max()), 1e-37)
-    return jnp.log(largest) + jnp.log(jnp.maximum(jnp.linalg.norm(flat / largest, 1 + euclidean), 1))
+    return jnp.log(largest) + jnp.log(
+        jnp.maximum(jnp.linalg.norm(flat / largest, 1 + euclidean), 1)
+    )

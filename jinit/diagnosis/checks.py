@@ -29,15 +29,15 @@ _SYMPTOMS |= {"saturated", "initial-loss"}
 
 # What each cause can explain. An earlier cause has the first claim.
 _EXPLAINS: dict[Code, set[Code]] = {
+    "exploding-signal": _GRADIENTS | {"non-finite", "initial-loss"},
     "biased-weights": _SYMPTOMS | {"attention-saturated"},
     "symmetric": _SYMPTOMS | {"attention-saturated"},
-    "exploding-signal": _GRADIENTS | {"non-finite", "initial-loss"},
     "non-finite": _SYMPTOMS | {"attention-saturated", "unnormalized-input"},
     "vanishing-signal": _GRADIENTS | {"dead-units"},
     "unnormalized-input": {"saturated", "initial-loss"},
     "dead-units": _GRADIENTS,
-    "saturated": _GRADIENTS,
-    "attention-saturated": _GRADIENTS,
+    "saturated": _GRADIENTS | {"initial-loss"},
+    "attention-saturated": _GRADIENTS | {"initial-loss"},
     "vanishing-gradient": {"no-gradient"},
 }
 
@@ -45,14 +45,19 @@ _EXPLAINS: dict[Code, set[Code]] = {
 def find(measured: Measured) -> tuple[Finding, ...]:
     """Errors first, and causes before symptoms."""
     findings = {finding.code: finding for check in _CHECKS for finding in check(measured)}
-    if "no-gradient" in findings and not any(x.weight_gradients.rms for x in measured.layers):
-        if not any(x.weights.rms for x in measured.layers if x.layer.is_kernel):
-            findings.pop("symmetric", None)  # Where nothing moves, symmetry is beside the point.
+    if not any(
+        x.weights.rms or x.weight_gradients.rms for x in measured.layers if x.layer.is_kernel
+    ):
+        findings.pop("symmetric", None)  # Where nothing moves, symmetry is beside the point.
     for code, explained in _EXPLAINS.items():
         if cause := findings.get(code):
             effects = [findings.pop(other) for other in list(findings) if other in explained]
             is_error = any(x.severity == "error" for x in (cause, *effects))
             codes = tuple(code for x in effects for code in (x.code, *x.effects))
-            findings[code] = cause._replace(severity="error" if is_error else "advice", effects=codes)
+            findings[code] = cause._replace(
+                severity="error" if is_error else "advice", effects=codes
+            )
     order = get_args(Code)
-    return tuple(sorted(findings.values(), key=lambda x: (x.severity != "error", order.index(x.code))))
+    return tuple(
+        sorted(findings.values(), key=lambda x: (x.severity != "error", order.index(x.code)))
+    )

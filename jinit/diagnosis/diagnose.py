@@ -45,7 +45,9 @@ def diagnose(
         net.cache[signature] = Instrument(net, hoisted, on_host=jax.default_backend() == "cpu")
     measured = net.cache[signature].measure(bound.leaves, bound.inputs, captured)
     entropies = tuple(x.entropy for x in measured.attention)
-    return Report(tuple(map(_layer_report, measured.layers)), find(measured), measured.loss, entropies)
+    return Report(
+        tuple(map(_layer_report, measured.layers)), find(measured), measured.loss, entropies
+    )
 
 
 def _layer_report(x: Observed) -> LayerReport:

@@ -23,7 +23,9 @@ def log_tensorboard(report: Any, writer: Any, step: int) -> None:
     for name, x in _histograms(report):
         (counts, low, high), count = x.histogram, int(x.histogram.counts.sum())
         sums = count, count * x.mean, count * x.rms**2
-        writer.add_histogram_raw(name, low, high, *sums, x.histogram.edges[1:].tolist(), counts.tolist(), step)
+        writer.add_histogram_raw(
+            name, low, high, *sums, x.histogram.edges[1:].tolist(), counts.tolist(), step
+        )
     text = "\n\n".join(map(str, report.findings)) or "No findings."
     writer.add_text("jinit/findings", textwrap.indent(text, "    "), step)  # Not read as Markdown.
 
@@ -59,4 +61,6 @@ def _scalars(report: Any) -> Iterator[tuple[str, float]]:
 
 
 def _histograms(report: Any) -> Iterator[tuple[str, Statistics]]:
-    return ((f"{tensor}/{layer}", x) for tensor, layer, x in _tensors(report) if math.isfinite(x.rms))
+    return (
+        (f"{tensor}/{layer}", x) for tensor, layer, x in _tensors(report) if math.isfinite(x.rms)
+    )

@@ -50,12 +50,20 @@ class Finding(NamedTuple):
         shown = self.layers if len(self.layers) < 4 else (self.layers[0], "…", self.layers[-1])
         count = f" ({len(self.layers)} layers)" * (shown != self.layers)
         effects = f" It also explains: {', '.join(self.effects)}." * bool(self.effects)
-        lines = f"{self.severity} {self.code}: {self.message}{effects}", f"where: {', '.join(shown)}{count}"
+        lines = (
+            f"{self.severity} {self.code}: {self.message}{effects}",
+            f"where: {', '.join(shown)}{count}",
+        )
         return "\n  ".join([*lines, f"fix:   {self.fix}"])
 
 
 def found(
-    code: Code, is_error: bool, where: Iterable[Observed | str], figure: float, message: str, fix: str
+    code: Code,
+    is_error: bool,
+    where: Iterable[Observed | str],
+    figure: float,
+    message: str,
+    fix: str,
 ) -> Finding:
     names = tuple(dict.fromkeys(x if isinstance(x, str) else x.name for x in where))
     return Finding(code, "error" if is_error else "advice", names, float(figure), message, fix)

@@ -10,6 +10,7 @@ from jinit.diagnosis.statistics import Summary
 # Each pair is the level for advice, and the level for an error.
 _SMALL_GRADIENT = 0.01, 0.003
 _LARGE_GRADIENT = 20.0, 60.0
+_MILD_LOSS = 0.25
 
 
 def no_gradient(measured: Measured) -> Iterator[Finding]:
@@ -42,12 +43,23 @@ def gradient_flow(measured: Measured) -> Iterator[Finding]:
     ratio = max(firsts.values(), default=1.0)
     message = f"On its way back to the first layer, the gradient is multiplied by {ratio:.2g}."
     # A gradient that is exactly zero has underflowed only if it was tiny first.
-    if ratio < _SMALL_GRADIENT[0] and (ratio or any(0 < r < 1e-10 for _, r in ratios)):
-        where = [x for x, ratio in ratios if ratio < _SMALL_GRADIENT[0]]
-        yield found("vanishing-gradient", ratio < _SMALL_GRADIENT[1], where, ratio, message, restart())
+    is_real = ratio > 0 or any(0 < each < 1e-10 for _, each in ratios)
+    is_error = ratio < _SMALL_GRADIENT[1] or _is_stalled(measured, ratio)
+    if is_real and (is_error or ratio < _SMALL_GRADIENT[0]):
+        where = [x for x, each in ratios if each <= max(ratio, _SMALL_GRADIENT[0])]
+        yield found("vanishing-gradient", is_error, where, ratio, message, restart())
     elif ratio > _LARGE_GRADIENT[0]:
         where = [x for x, ratio in ratios if ratio > _LARGE_GRADIENT[0]]
-        yield found("exploding-gradient", ratio > _LARGE_GRADIENT[1], where, ratio, message, restart())
+        yield found(
+            "exploding-gradient", ratio > _LARGE_GRADIENT[1], where, ratio, message, restart()
+        )
+
+
+def _is_stalled(measured: Measured, ratio: float) -> bool:
+    """A mild loss of gradient is enough if the head, too, can hardly tell examples apart."""
+    if ratio > _MILD_LOSS or not (measured.features and measured.has_variety):
+        return False
+    return ratio * measured.features.rms * measured.features.variation**0.5 < _SMALL_GRADIENT[1]
 
 
 def _response(values: Summary | None, gradients: Summary | None) -> float:

@@ -55,6 +55,12 @@ class Measured(NamedTuple):
     blank_loss: float | None
     """The loss if all outputs were equal, which is ln(classes) for a classifier."""
 
+    @property
+    def has_variety(self) -> bool:
+        """Whether the batch holds enough different examples to judge their differences."""
+        rows = self.features.size // len(self.features.unit_means) if self.features else 0
+        return rows >= 8 and all(x.variation > 0.1 for x in self.inputs[:1])
+
 
 class Instrument:
     """The compiled pass for one network and one loss."""

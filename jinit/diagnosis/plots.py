@@ -15,7 +15,10 @@ _MOST_LABELS = 12
 
 def plot_depth(report: Any) -> "Figure":
     figure, ((left, right),) = new_figure(1, 2, height=4.2)
-    panels = (left, "signal", ["activations"]), (right, "gradient", ["activation_gradients", "weight_gradients"])
+    panels = (
+        (left, "signal", ["activations"]),
+        (right, "gradient", ["activation_gradients", "weight_gradients"]),
+    )
     for axis, title, tensors in panels:
         curves = [_stds(report, tensor) for tensor in tensors]
         for tensor, stds in zip(tensors, curves, strict=True):
@@ -38,7 +41,10 @@ def plot_histograms(report: Any) -> "Figure":
                 # In units of the layer's own size, which can differ by many powers of ten.
                 edges = x.histogram.edges / (x.rms or 1)
                 reach = 0.45 * np.sqrt(x.histogram.counts / x.histogram.counts.max())
-                outline = np.repeat(edges, 2)[1:-1], *(position + s * np.repeat(reach, 2) for s in (-1, 1))
+                outline = (
+                    np.repeat(edges, 2)[1:-1],
+                    *(position + s * np.repeat(reach, 2) for s in (-1, 1)),
+                )
                 axis.fill_betweenx(*outline, color="C0", linewidth=0)
         axis.set(title=tensor.replace("_", " "), ylabel="value / the layer's rms", ylim=(-5, 5))
         _name_layers(axis.xaxis, report)
@@ -84,5 +90,7 @@ def _name_layers(axis: Any, report: Any) -> None:
     marks = _marks(len(report.layers))
     names = (report.layers[i].name.removeprefix("params/").removesuffix("/kernel") for i in marks)
     labels = [name if len(name) <= 24 else f"…{name[-23:]}" for name in names]
-    slant = {"rotation": 60, "ha": "right", "rotation_mode": "anchor"} if axis.axis_name == "x" else {}
+    slant = (
+        {"rotation": 60, "ha": "right", "rotation_mode": "anchor"} if axis.axis_name == "x" else {}
+    )
     axis.set_ticks(marks, labels, parse_math=False, fontsize="small", **slant)

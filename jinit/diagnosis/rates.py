@@ -45,7 +45,10 @@ class RateProbe(Tabular):
     advice: str
 
     def sections(self) -> Iterator[Any]:
-        rows = ((f"{x.rate:.2g}", f"{x.losses[0]:.4g}", f"{x.losses[-1]:.4g}", x.verdict) for x in self.trials)
+        rows = (
+            (f"{x.rate:.2g}", f"{x.losses[0]:.4g}", f"{x.losses[-1]:.4g}", x.verdict)
+            for x in self.trials
+        )
         yield table(("rate", "first loss", "last loss", "verdict"), rows)
         yield self.advice
 
@@ -130,7 +133,9 @@ def _recommend(trials: Sequence[Trial]) -> tuple[float | None, str]:
     edge = verdicts.index("exploding") if "exploding" in verdicts else len(trials)
     if learning := [x for x in trials[:edge] if x.verdict == "learning"]:
         # The rate next to an explosion seldom survives new batches.
-        safe = learning[:-1] if learning[-1] is trials[edge - 1] and edge < len(trials) else learning
+        safe = (
+            learning[:-1] if learning[-1] is trials[edge - 1] and edge < len(trials) else learning
+        )
         rate = min(safe or learning, key=lambda x: x.losses[-1]).rate
         return rate, f"Use a learning rate of about {rate:.2g}."
     cause = "large: even the lowest rate explodes" if edge == 0 else "small: no rate learns"

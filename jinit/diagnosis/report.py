@@ -65,7 +65,15 @@ class Report(Tabular):
         return all(finding.severity != "error" for finding in self.findings)
 
     def sections(self) -> Iterator[Any]:
-        headers = ["layer", "weight\nmean", "\nstd", "\nratio", "activation\nmean", "\nstd", "\ndead"]
+        headers = [
+            "layer",
+            "weight\nmean",
+            "\nstd",
+            "\nratio",
+            "activation\nmean",
+            "\nstd",
+            "\ndead",
+        ]
         headers += ["\nsaturated", "weight grad\nmean", "\nstd", "activation grad\nmean", "\nstd"]
         yield table(headers, map(_row, self.layers))
         yield from (f"\n{finding}" for finding in self.findings)

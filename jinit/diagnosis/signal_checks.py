@@ -7,13 +7,14 @@ from jinit.diagnosis.finding import Finding, found, rescale, restart
 from jinit.diagnosis.measurement import Measured, Observed
 
 # Each pair is the level for advice, and the level for an error.
-_SMALL_SIGNAL = 0.02, 0.005
+_SMALL_SIGNAL = 0.02, 0.002
 _LARGE_SIGNAL = 10.0, 40.0
-_VARIATION_PER_LAYER = 2e-4, 1e-4
+_VARIATION_PER_LAYER = 2e-3, 1.3e-3
+_DEEP = 40
 _DEAD = 0.8, 0.95
 _SATURATED = 0.4, 0.7
 _ENTROPY = 0.4, 0.15
-_LOSS = 2.5, 20.0
+_LOSS = 2.5, 10.0
 
 
 def non_finite(measured: Measured) -> Iterator[Finding]:
@@ -42,7 +43,9 @@ def unnormalized_input(measured: Measured) -> Iterator[Finding]:
     mean, std, _ = measured.inputs[0].statistics
     if not 0.03 < rms < 5 or abs(mean) > 3 * std > 0:
         message = f"The input has mean {mean:.3g} and std {std:.3g}, but starts assume 0 and 1."
-        yield found("unnormalized-input", False, readers, rms, message, "x = (x - x.mean()) / x.std()")
+        yield found(
+            "unnormalized-input", False, readers, rms, message, "x = (x - x.mean()) / x.std()"
+        )
 
 
 def exploding_signal(measured: Measured) -> Iterator[Finding]:
@@ -72,9 +75,17 @@ def vanishing_signal(measured: Measured) -> Iterator[Finding]:
         message = f"The signal shrinks to an rms of {final:.2g}{_rate(measured, final)}."
         where, is_error = [x for x, _ in small] or measured.layers, final < scale * _SMALL_SIGNAL[1]
         yield found("vanishing-signal", is_error, where, final, message, rescale(measured))
-    elif depth > 40 and not measured.net.branches and _varies(measured):
-        if (share := features.variation) < depth * _VARIATION_PER_LAYER[0]:
-            message = f"All examples come to look alike: their differences are {share:.1%} of the signal."
+    elif depth > _DEEP and not measured.net.branches and measured.has_variety:
+        # A head can cancel a constant part, as it does in the mirrored start.
+        reaches_outputs = (measured.layers[-1].activations or features).variation < 0.3
+        # With hardly any difference left, the gradient has vanished too, and says so itself.
+        if (
+            reaches_outputs
+            and 1e-4 < (share := features.variation) < depth * _VARIATION_PER_LAYER[0]
+        ):
+            message = (
+                f"After {depth} layers, the examples differ by only {share:.1%} of the signal."
+            )
             is_error = share < depth * _VARIATION_PER_LAYER[1]
             yield found("vanishing-signal", is_error, measured.layers, share, message, restart())
 
@@ -116,7 +127,9 @@ def attention_saturated(measured: Measured) -> Iterator[Finding]:
     shares = [(x, x.entropy / x.even if x.even else 0.0) for x in measured.attention if x.keys > 1]
     if sharp := [(x, share) for x, share in shares if share < _ENTROPY[0]]:
         share = min(share for _, share in sharp)
-        message = f"Attention has {share:.0%} of the entropy of even attention: it has already chosen."
+        message = (
+            f"Attention has {share:.0%} of the entropy of even attention: it has already chosen."
+        )
         where = [name for x, _ in sharp for name in x.layers]
         yield found("attention-saturated", share < _ENTROPY[1], where, share, message, restart())
 
@@ -138,15 +151,12 @@ def _input_rms(measured: Measured) -> float:
     return measured.inputs[0].rms if measured.inputs else 1.0
 
 
-def _varies(measured: Measured) -> bool:
-    """Whether the batch holds enough different examples to tell."""
-    features = measured.features
-    rows = features.size // len(features.unit_means) if features else 0
-    return rows >= 8 and all(x.variation > 0.1 for x in measured.inputs[:1])
-
-
 def _rate(measured: Measured, final: float) -> str:
-    depth = max(x.layer.depth for x in measured.layers if x.layer.role != "head" or x is measured.layers[0])
+    depth = max(
+        x.layer.depth for x in measured.layers if x.layer.role != "head" or x is measured.layers[0]
+    )
     if depth < 3 or not (start := _input_rms(measured)):
         return ""
-    return f": each of {depth} layers multiplies its variance by {(final / start) ** (2 / depth):.2g}"
+    return (
+        f": each of {depth} layers multiplies its variance by {(final / start) ** (2 / depth):.2g}"
+    )

@@ -80,7 +80,9 @@ def reduce_units(x: Any, watch: Watch) -> Sums:
         block = x[:, start : start + step]
         shifted = block - first[:, None]
         linear = linear + (np.einsum("nru->nu", shifted) if xp is np else shifted.sum(1))
-        square = square + (np.einsum("nru,nru->nu", *[shifted] * 2) if xp is np else (shifted**2).sum(1))
+        square = square + (
+            np.einsum("nru,nru->nu", *[shifted] * 2) if xp is np else (shifted**2).sum(1)
+        )
         if watch.rectifies:
             firing = xp.maximum(firing, block.max(1))
         if bounded:
@@ -100,7 +102,9 @@ def summarize(sums: Sums, rows: int, watch: Watch) -> Iterator[Summary]:
     nothing = [None] * count
     dead = (sums.firing <= 0).mean(1).tolist() if watch.rectifies else nothing
     saturated = (sums.saturated.mean(1) / rows).tolist() if watch[1:] != Watch()[1:] else nothing
-    statistics = map(Statistics, means.tolist(), np.sqrt(variances).tolist(), _histograms(sums.sample))
+    statistics = map(
+        Statistics, means.tolist(), np.sqrt(variances).tolist(), _histograms(sums.sample)
+    )
     rest = variation.tolist(), dead, saturated, unit_means, sums.sample
     return map(Summary, statistics, [rows * units] * count, *rest)
 

@@ -19,7 +19,8 @@ def symmetric(measured: Measured) -> Iterator[Finding]:
         x
         for x in equal
         if x.layer.role != "head" and (x.activations is None or _has_equal_units(x.activations))
-        if x.layer in read_alike or (x.weight_gradients.rms and _has_equal_units(x.weight_gradients))
+        if x.layer in read_alike
+        or (x.weight_gradients.rms and _has_equal_units(x.weight_gradients))
     ]
     if stuck:
         units = len(stuck[0].weights.unit_means)
@@ -59,7 +60,9 @@ def duplicate_weights(measured: Measured) -> Iterator[Finding]:
 
 
 def redundant_bias(measured: Measured) -> Iterator[Finding]:
-    cancelled = [x.bias for x in measured.net.layers if x.is_kernel and x.norm == "batch" and x.bias]
+    cancelled = [
+        x.bias for x in measured.net.layers if x.is_kernel and x.norm == "batch" and x.bias
+    ]
     if cancelled:
         message = f"A batch norm subtracts the bias of {len(cancelled)} of the layers at once."
         yield found("redundant-bias", False, cancelled, len(cancelled), message, "use_bias=False")

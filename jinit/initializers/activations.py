@@ -97,7 +97,9 @@ def _identify(function: Callable[[Array], Any]) -> Activation:
     slope = float(f"{y[0] / PROBES[0]:.6g}") + 0.0
     if np.isfinite(slope) and np.allclose(y, _leaky(slope)(PROBES), rtol=1e-5, atol=0):
         return _leaky(slope)
-    matches = (name for name, known in _known().items() if np.allclose(y, known, _TOLERANCE, _TOLERANCE))
+    matches = (
+        name for name, known in _known().items() if np.allclose(y, known, _TOLERANCE, _TOLERANCE)
+    )
     return Activation(next(matches, "custom"), function, None)
 
 

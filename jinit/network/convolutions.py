@@ -91,7 +91,9 @@ def _channels_last(params: Mapping[str, Any], x: Array, kernel: Array) -> Array:
     return _ungrouped(lax.optimization_barrier(y), groups, lengths)
 
 
-def _grouped_kernel(kernel: Array, axis: int, reads: np.ndarray, dilation: int) -> tuple[Array, int]:
+def _grouped_kernel(
+    kernel: Array, axis: int, reads: np.ndarray, dilation: int
+) -> tuple[Array, int]:
     """`reads[member, tap]` is a place in the dilated input. Also gives the first real one read."""
     members, taps = np.nonzero(reads % dilation == 0)
     places = reads[members, taps] // dilation if taps.size else taps

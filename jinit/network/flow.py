@@ -6,7 +6,6 @@ from typing import Literal
 import numpy as np
 from jax import dtypes
 
-from jinit.initializers.activations import Activation
 from jinit.network.pointwise import POINTWISE, Regions
 from jinit.network.program import COPIES, REARRANGEMENTS, SLICES, Op, Program, Value
 
@@ -96,7 +95,9 @@ class Flow:
         return self.carriers(value.producer) if value.producer else []
 
     def _is_feature(self, value: Value) -> bool:
-        return not (value in self._statistics or value in self.softmaxes or value in self.normalizers)
+        return not (
+            value in self._statistics or value in self.softmaxes or value in self.normalizers
+        )
 
     def _find_norms(self) -> None:
         pooled: dict[Value, Norm] = dict.fromkeys(self.program.leaves, "batch")
@@ -125,7 +126,9 @@ class Flow:
         found: set[Value] = set()
         for op in reversed(self.program.ops):
             for value in op.outputs:
-                serves = (x.output in found or x.output in self.normalizers for x in value.consumers)
+                serves = (
+                    x.output in found or x.output in self.normalizers for x in value.consumers
+                )
                 total = op.name == "reduce_sum" and _uncast(op.inputs[0]) in self.softmaxes
                 if total or (value.consumers and value in self.signals and all(serves)):
                     found.add(value)

@@ -20,7 +20,9 @@ def find_blocks(
         while (op := value.only_consumer) and op.name not in SLICES:
             if op.name in REARRANGEMENTS:
                 (layout,) = layout.through(op)
-            elif op.name != "add" or not all(_is_sum_of(x, outputs) or x is value for x in op.inputs):
+            elif op.name != "add" or not all(
+                _is_sum_of(x, outputs) or x is value for x in op.inputs
+            ):
                 break  # An LSTM adds two fused products before it cuts them.
             value = op.output
         blocks = {

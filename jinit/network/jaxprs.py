@@ -60,7 +60,11 @@ def without_constants(jaxpr: Any) -> tuple[Hashable, Callable[..., Sequence[Any]
     known = (x.constant for op in flatten(jaxpr, 0).ops for x in op.inputs)
     # The text leaves out the constants of inner calls.
     inner = tuple(as_numbers(x).tobytes() for x in known if x is not None and id(x) not in outer)
-    return (str(body), inner), functools.partial(_interpret, body, body.eqns, body.outvars), jaxpr.consts
+    return (
+        (str(body), inner),
+        functools.partial(_interpret, body, body.eqns, body.outvars),
+        jaxpr.consts,
+    )
 
 
 def as_numbers(constant: Any) -> np.ndarray:
@@ -70,7 +74,11 @@ def as_numbers(constant: Any) -> np.ndarray:
 
 
 def _interpret(
-    body: Any, eqns: Sequence[Any], outputs: Sequence[Any], constants: Sequence[Any], *arguments: Any
+    body: Any,
+    eqns: Sequence[Any],
+    outputs: Sequence[Any],
+    constants: Sequence[Any],
+    *arguments: Any,
 ) -> Sequence[Any]:
     values = dict(zip([*body.constvars, *body.invars], [*constants, *arguments], strict=True))
 

@@ -24,7 +24,9 @@ class _Result(NamedTuple):
 
 def find_layers(flow: Flow, weights: dict[Value, Joined], paths: Sequence[str]) -> list[Layer]:
     """The layers in execution order, with the facts that each one's own ops reveal."""
-    results = [(use, _result(use, weights)) for use in find_uses(flow, weights) if use.op.output.size]
+    results = [
+        (use, _result(use, weights)) for use in find_uses(flow, weights) if use.op.output.size
+    ]
     outputs = {result.output for use, result in results if use.kind in KERNELS}
     layers = []
     for use, result in results:

@@ -112,7 +112,17 @@ class Network(Tabular):
             )
 
     def sections(self) -> Iterator[Any]:
-        headers = "layer", "kind", "stack", "fan in", "fan out", "norm", "activation", "role", "notes"
+        headers = (
+            "layer",
+            "kind",
+            "stack",
+            "fan in",
+            "fan out",
+            "norm",
+            "activation",
+            "role",
+            "notes",
+        )
         yield table(headers, map(_row, self.layers))
         for path, reason in self.unplaced.items():
             yield f"Not placed: {path} {reason}."
@@ -250,7 +260,9 @@ def _declared_layer(path: str, leaf: int, program: Program) -> Layer:
     site = Site(op, value, value, value, view, (1, 1, shape[-1]), Columns(shape[-1], 0, shape[-1]))
     fan_in, fan_out = (Layout().fan(side, shape) for side in ("fan_in", "fan_out"))
     part = Part(leaf, view)
-    return Layer(path=path, kind="dense", fan_in=fan_in, fan_out=fan_out, kernel_part=part, site=site)
+    return Layer(
+        path=path, kind="dense", fan_in=fan_in, fan_out=fan_out, kernel_part=part, site=site
+    )
 
 
 def _row(layer: Layer) -> tuple[object, ...]:

@@ -14,9 +14,7 @@ from jinit.initializers.activations import PROBES, Activation, as_activation
 from jinit.network.program import COPIES, REARRANGEMENTS, Op, Program, Value
 
 POINTWISE = COPIES | frozenset(
-    "abs acos add add_any and asin asinh atan atan2 cbrt ceil clamp cos cosh div eq erf erfc exp "
-    "exp2 expm1 floor ge gt integer_pow is_finite le log log1p logistic lt max min mul ne neg not "
-    "one_minus_square or pow rem round rsqrt select_n sign sin sinh sqrt square sub tan tanh".split()
+    ["abs", "acos", "add", "add_any", "and", "asin", "asinh", "atan", "atan2", "cbrt", "ceil", "clamp", "cos", "cosh", "div", "eq", "erf", "erfc", "exp", "exp2", "expm1", "floor", "ge", "gt", "integer_pow", "is_finite", "le", "log", "log1p", "logistic", "lt", "max", "min", "mul", "ne", "neg", "not", "one_minus_square", "or", "pow", "rem", "round", "rsqrt", "select_n", "sign", "sin", "sinh", "sqrt", "square", "sub", "tan", "tanh"]
 )
 _LINEAR = COPIES | {"add", "add_any", "sub", "neg"}
 _NOMINAL_PRELU_SLOPE = 0.25  # The real one is a parameter, and tracing sees only shapes.
@@ -121,7 +119,9 @@ class _Region:
                 dtype = bool if isinstance(step.number, bool) else x.dtype
                 results.append(np.full(x.shape, step.number, dtype))  # type: ignore[arg-type]
             elif step.name == "convert_element_type":
-                results.append(operands[0].astype(bool if step.op.output.dtype == bool else x.dtype))
+                results.append(
+                    operands[0].astype(bool if step.op.output.dtype == bool else x.dtype)
+                )
             else:
                 assert step.op.run is not None
                 results.extend(step.op.run(*operands))

@@ -104,7 +104,9 @@ def axis_before(op: Op, operand: Value, axis: int) -> int | None:
         return kept.index(axis) if axis in kept else None
     if op.name in RESHAPES:
         stride = math.prod(shape[axis + 1 :])
-        matches = (a for a, n in enumerate(before) if n > 1 and math.prod(before[a + 1 :]) == stride)
+        matches = (
+            a for a, n in enumerate(before) if n > 1 and math.prod(before[a + 1 :]) == stride
+        )
         return next(matches, None)
     if op.name in ("reduce_sum", "reduce_max"):
         return [a for a in range(len(before)) if a not in op.params["axes"]][axis]

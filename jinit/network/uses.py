@@ -92,7 +92,9 @@ def _scale(op: Op, flow: Flow, weights: dict[Value, Joined]) -> Use | None:
             axes = weights[weight].parts[0].view.axes
             own = [a for a, axis in enumerate(axes) if any(f.stride for f in axis)]
             units = own if len(axes) == len(op.output.shape) else []
-            return Use("norm" if norm else "scale", op, weight, x, [], own, units, facts={"norm": norm})
+            return Use(
+                "norm" if norm else "scale", op, weight, x, [], own, units, facts={"norm": norm}
+            )
     return None
 
 

@@ -98,7 +98,7 @@ class View:
         name, params, shape = op.name, op.params, op.output.shape
         if name in COPIES:
             return [self]
-        if name in RESHAPES and params.get("dimensions") is None or name == "squeeze":
+        if (name in RESHAPES and params.get("dimensions") is None) or name == "squeeze":
             return [self.reshape(shape)]
         if name == "transpose":
             return [self.with_axes(self.axes[axis] for axis in params["permutation"])]

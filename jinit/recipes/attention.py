@@ -5,7 +5,16 @@ from collections.abc import Iterator
 from jinit.initializers.independent import normal
 from jinit.initializers.scaling import xavier_uniform
 from jinit.network.network import Network
-from jinit.recipes.base import Factor, Opinion, kernels, of_kind, recipe, require, weights, with_role
+from jinit.recipes.base import (
+    Factor,
+    Opinion,
+    kernels,
+    of_kind,
+    recipe,
+    require,
+    weights,
+    with_role,
+)
 from jinit.recipes.residual import closers
 from jinit.recipes.textbook import neutral
 
@@ -59,5 +68,7 @@ def gpt2(net: Network, stddev: Factor = 0.02) -> Iterator[Opinion]:
     last = [layer for layer in kernels(net) if layer.ends_branch]
     count = net.branches
     yield from weights(last, normal(stddev / count**0.5), f"ends one of {count} branches")
-    yield from weights(of_kind(net, "embedding", "dense", "conv"), normal(stddev), "one std for all")
+    yield from weights(
+        of_kind(net, "embedding", "dense", "conv"), normal(stddev), "one std for all"
+    )
     yield from neutral(net)

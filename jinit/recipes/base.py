@@ -110,7 +110,9 @@ def biases(layers: Iterable[Layer], choice: Choice, reason: str) -> Iterator[Opi
         if layer.bias_part and (initializer := _choose(choice, layer)) is not None:
             leaf, view = layer.bias_part
             part = Part(leaf, view.with_axes((view.axes[0], (), view.axes[1])))
-            yield Opinion(part, initializer.for_layer(layer.fan_in, layer.fan_out, 1), reason, layer)
+            yield Opinion(
+                part, initializer.for_layer(layer.fan_in, layer.fan_out, 1), reason, layer
+            )
 
 
 def leaves(net: Network, paths: Iterable[str], choice: Choice, reason: str) -> Iterator[Opinion]:

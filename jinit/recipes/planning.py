@@ -75,7 +75,9 @@ class Plan(Tabular, Mapping[str, list[Assignment]]):
                 ties = ", ".join(dict.fromkeys(x.ties))
                 rows.append((x.name, x.leaf_shape, x.initializer or "kept", x.reason, ties))
             if not found:
-                rows.append((path, None, "kept", self.unplaced.get(path, "no rule claims it"), None))
+                rows.append(
+                    (path, None, "kept", self.unplaced.get(path, "no rule claims it"), None)
+                )
         yield table(("leaf", "shape", "gets", "why", "tied to"), rows)
 
 

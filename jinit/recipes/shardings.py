@@ -24,7 +24,9 @@ def leaf_shardings(
         (shape_of(known[path]).sharding if path in known else None)
         or _annotated(box)
         or array.sharding
-        for path, array, (_, box) in zip(template.paths, template.arrays, template.boxes, strict=True)
+        for path, array, (_, box) in zip(
+            template.paths, template.arrays, template.boxes, strict=True
+        )
     ]
 
 

@@ -31,7 +31,9 @@ def as_split(name: str, pair: Any) -> Split:
         raise ValueError(f"The arrays of {name} need one length above zero, but have {lengths}.")
     for array in jax.tree.leaves(split):
         if array.dtype.kind not in "biufcV":
-            raise TypeError(f"{name} must hold numbers, not {array.dtype}. Encode labels as 0, 1, …")
+            raise TypeError(
+                f"{name} must hold numbers, not {array.dtype}. Encode labels as 0, 1, …"
+            )
         # The extremes, because a mask as large as the data is not needed to find one NaN.
         if not np.isfinite([complex(array.min()), complex(array.max())]).all():
             raise ValueError(f"{name} holds NaN or infinite values. Drop or fill them first.")

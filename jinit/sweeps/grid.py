@@ -121,12 +121,16 @@ def sweep(
     check_choice("strategy", strategy, get_args(Strategy))
     runs_at_once = runs_at_once if runs_at_once is None else as_count("runs_at_once", runs_at_once)
     splits = as_split("train", train), as_split("test", test)
-    schedule = make_schedule(splits[0].size, batch_size, epochs, steps, eval_every, checkpoint_every)
+    schedule = make_schedule(
+        splits[0].size, batch_size, epochs, steps, eval_every, checkpoint_every
+    )
 
     batch = splits[0].take(slice(batch_size))
     wrapped = Model(model, inits, batch.inputs, params, (train_kwargs, eval_kwargs))
     leaves = wrapped.start(next(iter(inits)), jax.random.key(seeds[0]))
-    outputs = jax.eval_shape(lambda x: wrapped.apply(x, jax.random.key(0), batch.inputs, False)[0], leaves)
+    outputs = jax.eval_shape(
+        lambda x: wrapped.apply(x, jax.random.key(0), batch.inputs, False)[0], leaves
+    )
     measured = measures(outputs, *splits, loss, metrics or {})
     trainers = [
         Trainer(wrapped, each, rates, measured, augment, compute_dtype)
@@ -150,7 +154,9 @@ def sweep(
         task = bar.add_task(f"Training {numbers.size} runs", total=numbers.size * schedule.steps)
         for o, trainer in enumerate(trainers):
             cells = itertools.product(enumerate(inits), enumerate(seeds), range(len(rates)))
-            runs = [Run(int(numbers[i, o, r, s]), name, r, seed) for (i, name), (s, seed), r in cells]
+            runs = [
+                Run(int(numbers[i, o, r, s]), name, r, seed) for (i, name), (s, seed), r in cells
+            ]
             where = strategy, list(devices or jax.devices()), runs_at_once
             runner = Runner(trainer, schedule, splits, runs, *where)
             for number, values in runner.train(saved, checkpoints, lambda n: bar.advance(task, n)):
@@ -198,7 +204,12 @@ def _marked(history: np.ndarray, names: Sequence[str]) -> np.ndarray:
 
 
 def _describe(
-    trainers: Sequence["Trainer"], inits: list[str], seed: int, leaves: Any, batch: Split, outputs: Any
+    trainers: Sequence["Trainer"],
+    inits: list[str],
+    seed: int,
+    leaves: Any,
+    batch: Split,
+    outputs: Any,
 ) -> dict[str, Any]:
     """What the functions in a sweep compute."""
     first, key, of = trainers[0], jax.random.key(seed), fingerprints.of_function
@@ -210,7 +221,9 @@ def _describe(
 
     return {
         "inits": {name: fingerprints.of_weights(model.start(name, key)) for name in inits},
-        "model": [of(lambda *a, t=t: model.apply(*a, t), leaves, key, batch.inputs) for t in (True, False)],
+        "model": [
+            of(lambda *a, t=t: model.apply(*a, t), leaves, key, batch.inputs) for t in (True, False)
+        ],
         "optimizer": [of(lambda params, t=t: update(t, params), params) for t in trainers],
         "loss or metrics": [[k, of(f, outputs, batch.targets)] for k, f in first.measures.items()],
         "augment": first.augment and of(first.augment, key, *batch.inputs),

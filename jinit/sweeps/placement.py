@@ -11,8 +11,8 @@ import psutil
 from jax import NamedSharding, P
 from jax.experimental import multihost_utils
 
-from jinit.network.program import Program
 from jinit.network.convolutions import slow_in_loops
+from jinit.network.program import Program
 
 Strategy: TypeAlias = Literal["auto", "vmap", "scan", "loop"]
 
@@ -54,7 +54,9 @@ class Placement:
         if sharding.is_fully_addressable:
             return jax.device_put(tree, sharding)
         return jax.tree.map(
-            lambda x: jax.make_array_from_callback(np.shape(x), sharding, np.asarray(x).__getitem__),
+            lambda x: jax.make_array_from_callback(
+                np.shape(x), sharding, np.asarray(x).__getitem__
+            ),
             tree,
         )
 

@@ -89,7 +89,9 @@ class SweepResult(Tabular):
                 fields = {k: tuple(v) if isinstance(v, list) else v for k, v in fields.items()}
                 axes = ("inits", "optimizers", "learning_rates", "seeds", "steps")
                 shape = [len(fields[axis]) for axis in axes if fields[axis] is not None]
-                metrics = {k: np.array(v, float).reshape(shape) for k, v in record["metrics"].items()}
+                metrics = {
+                    k: np.array(v, float).reshape(shape) for k, v in record["metrics"].items()
+                }
                 return cls(**fields | {"metrics": metrics})
         except (ValueError, KeyError, TypeError) as error:
             raise ValueError(
@@ -103,7 +105,10 @@ class SweepResult(Tabular):
         row = {}
         if "test_accuracy" in last:
             row["test accuracy, %"] = format_interval(100 * last.pop("test_accuracy"), ".2f")
-            steps, goal = self.steps_to(self.target_accuracy)[index], f"{self.target_accuracy * 100:g}%"
+            steps, goal = (
+                self.steps_to(self.target_accuracy)[index],
+                f"{self.target_accuracy * 100:g}%",
+            )
             row[f"steps to {goal}"] = format_interval(steps, ".0f", "never")
             row[f"epochs to {goal}"] = format_interval(steps / self.steps_per_epoch, ".2f", "never")
         row |= {name.replace("_", " "): format_interval(x, ".3g") for name, x in last.items()}

@@ -11,8 +11,8 @@ import jax
 import numpy as np
 
 from jinit.network import jaxprs
-from jinit.sweeps.checkpoints import Checkpoints, Progress
 from jinit.network.convolutions import can_rewrite, slow_in_loops, with_fast_convolutions
+from jinit.sweeps.checkpoints import Checkpoints, Progress
 from jinit.sweeps.data import Split, batches
 from jinit.sweeps.placement import Placement, Strategy, choose_placement
 from jinit.sweeps.schedule import LONGEST_STRETCH, Schedule
@@ -62,14 +62,19 @@ class Runner:
         self._splits = splits
 
     def train(
-        self, saved: dict[int, Progress], checkpoints: Checkpoints | None, advance: Callable[..., Any]
+        self,
+        saved: dict[int, Progress],
+        checkpoints: Checkpoints | None,
+        advance: Callable[..., Any],
     ) -> Iterator[tuple[int, np.ndarray]]:
         """Each run's number and its history, as `[evaluation, metric]`."""
         steps = self.schedule.steps
         done = {run: saved[run.number].step if run.number in saved else 0 for run in self.runs}
         advance(sum(done.values()))
         yield from ((r.number, saved[r.number].history) for r in self.runs if done[r] == steps)
-        waiting = sorted((run for run in self.runs if done[run] < steps), key=lambda run: -done[run])
+        waiting = sorted(
+            (run for run in self.runs if done[run] < steps), key=lambda run: -done[run]
+        )
         if not waiting:
             return
         self._compile()
@@ -84,8 +89,12 @@ class Runner:
                             yield from (pair for future in finished for pair in future.result())
                         # Here and not in the pool, because JAX's settings belong to a thread.
                         begun = self._resume(part, saved) if step else self._begin(part)
-                        running.add(pool.submit(self._train, part, step, *begun, checkpoints, advance))
-                yield from (pair for future in futures.as_completed(running) for pair in future.result())
+                        running.add(
+                            pool.submit(self._train, part, step, *begun, checkpoints, advance)
+                        )
+                yield from (
+                    pair for future in futures.as_completed(running) for pair in future.result()
+                )
             finally:
                 self._stopped.set()
 

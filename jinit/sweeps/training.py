@@ -80,7 +80,9 @@ class Trainer:
         """The optimizer's updates and its new state. Line searches and plateaus get their extras."""
         grads = jax.tree.map(jnp.conj, grads)
         extras = {"value": loss, "grad": grads, "value_fn": loss_at}
-        return self._at_rate(state.rate, lambda t: t.update(grads, state.optimizer, params, **extras))
+        return self._at_rate(
+            state.rate, lambda t: t.update(grads, state.optimizer, params, **extras)
+        )
 
     def evaluate(self, state: State, test: Split, first: Array, size: int) -> Array:
         """The sum of each measure over `size` examples from `first`, or as many as are left."""
@@ -114,10 +116,14 @@ class Trainer:
             return lax.switch(index, [lambda rate=rate: at(rate) for rate in self.learning_rates])
 
 
-def repeat(step: Callable[..., State], state: State, indices: Array, data: Split, count: Any) -> State:
+def repeat(
+    step: Callable[..., State], state: State, indices: Array, data: Split, count: Any
+) -> State:
     """The first `count` steps. It is traced, so stretches of any length share one program."""
     return lax.fori_loop(0, count, lambda i, state: step(state, indices[i], data), state)
 
 
 def _cast(tree: Any, dtype: Any) -> Any:
-    return jax.tree.map(lambda x: x.astype(dtype) if jnp.issubdtype(x.dtype, jnp.floating) else x, tree)
+    return jax.tree.map(
+        lambda x: x.astype(dtype) if jnp.issubdtype(x.dtype, jnp.floating) else x, tree
+    )

@@ -50,7 +50,9 @@ def served(request, tmp_path, monkeypatch):
     with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         url = f"http://127.0.0.1:{server.server_port}/"
-        source = datasets.SOURCES[name]._replace(url=url, downloads=digest(downloads), contents=digest(contents))
+        source = datasets.SOURCES[name]._replace(
+            url=url, downloads=digest(downloads), contents=digest(contents)
+        )
         monkeypatch.setitem(datasets.SOURCES, name, source)
         monkeypatch.setattr(datasets.pooch, "os_cache", lambda _: tmp_path / "cache")
         monkeypatch.setenv("no_proxy", "127.0.0.1")

@@ -50,7 +50,9 @@ def test_layers_are_taken_in_the_order_they_run_and_shared_ones_once():
 @pytest.mark.parametrize("reverse", [False, True])
 def test_each_slice_of_a_scan(reverse):
     def model(p, x):
-        return jax.lax.scan(lambda x, p: (jnp.tanh(y := x @ p[0] + p[1]), y.std()), x, p, reverse=reverse)
+        return jax.lax.scan(
+            lambda x, p: (jnp.tanh(y := x @ p[0] + p[1]), y.std()), x, p, reverse=reverse
+        )
 
     draw = np.random.default_rng(1)
     params = draw.standard_normal((5, 12, 12), "f"), draw.standard_normal((5, 12), "f")
@@ -111,7 +113,13 @@ def test_agrees_with_the_pytorch_package():
     layers = []
     for layer in params["params"].values():
         layers += [linear := torch.nn.Linear(*layer["kernel"].shape), torch.nn.ReLU()]
-        linear.load_state_dict({"weight": torch.tensor(np.array(layer["kernel"].T)), "bias": 0 * linear.bias})
-    package.lsuv_with_singlebatch(torch.nn.Sequential(*layers[:-1]), torch.tensor(X), do_orthonorm=False, verbose=False)
-    for ours, theirs in zip(jinit.lsuv(net, params, X)[0]["params"].values(), layers[::2], strict=True):
+        linear.load_state_dict(
+            {"weight": torch.tensor(np.array(layer["kernel"].T)), "bias": 0 * linear.bias}
+        )
+    package.lsuv_with_singlebatch(
+        torch.nn.Sequential(*layers[:-1]), torch.tensor(X), do_orthonorm=False, verbose=False
+    )
+    for ours, theirs in zip(
+        jinit.lsuv(net, params, X)[0]["params"].values(), layers[::2], strict=True
+    ):
         np.testing.assert_allclose(ours["kernel"].T, theirs.weight.detach(), rtol=0.1)

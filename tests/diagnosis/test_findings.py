@@ -21,7 +21,7 @@ def loss(logits):
 
 @zoo.module
 def attends(_, x):
-    return nn.Dense(10)(nn.MultiHeadAttention(2, 16)(jnp.stack([x, -x, x[::-1], -x[::-1]], 1))[:, 0])
+    return nn.Dense(10)(nn.MultiHeadAttention(2)(jnp.stack([x, -x, x[::-1], -x[::-1]], 1))[:, 0])
 
 
 def same_key(key, shape, dtype):
@@ -33,6 +33,7 @@ def same_key(key, shape, dtype):
     [
         ("vanishing-signal", True, DEEP, jinit.lecun_normal(), X),
         ("vanishing-signal", True, DEEP, jinit.normal(1e-3), X),
+        ("vanishing-signal", True, zoo.mlp(100, 128), HE, X),
         ("exploding-signal", True, SHALLOW, jinit.normal(1.0), X),
         ("exploding-signal", True, DEEP, jinit.normal(100.0), X),
         ("vanishing-gradient", True, zoo.mlp(12, 64, nn.sigmoid), jinit.xavier_uniform(), X),
@@ -45,7 +46,13 @@ def same_key(key, shape, dtype):
         ("duplicate-weights", False, SHALLOW, same_key, X),
         ("biased-weights", True, SHALLOW, jinit.uniform(1.0), X),
         ("non-finite", True, SHALLOW, HE, np.where(X > 3, np.nan, X)),
-        ("attention-saturated", True, attends, [recipes.rule(jinit.normal(2.0), role="query"), HE], X),
+        (
+            "attention-saturated",
+            True,
+            attends,
+            [recipes.rule(jinit.normal(2.0), role="query"), HE],
+            X,
+        ),
         ("initial-loss", True, SHALLOW, [recipes.rule(jinit.normal(9.0), role="head"), HE], X),
         ("unnormalized-input", True, SHALLOW, HE, 70 * X + 120),
     ],
@@ -77,7 +84,9 @@ def test_a_nan_weight_is_named(key):
 def test_a_bias_before_batch_norm_is_advice(key):
     model, inputs = zoo.ALL["resnet"]
     report = jinit.diagnose(net := jinit.trace(model, *inputs), jinit.init(key, net), *inputs)
-    assert [(x.code, x.layers) for x in report.findings] == [("redundant-bias", ("params/Conv_0/bias",))]
+    assert [(x.code, x.layers) for x in report.findings] == [
+        ("redundant-bias", ("params/Conv_0/bias",))
+    ]
     assert report.ok
 
 
@@ -115,8 +124,19 @@ def test_assert_healthy(key):
 def test_the_probe_finds_the_edge_of_stability():
     """On `(w·x)²` with x = 1, each step multiplies w by `1 - 2 × rate`."""
     w, x = jnp.ones((1, 1)), jnp.ones((1, 1))
-    probe = jinit.probe_rates(jinit.trace(lambda w, x: x @ w, x, params=w), w, x, loss=jnp.square, rates=[1e-4, 0.1, 0.9, 1.1])
-    assert [trial.verdict for trial in probe.trials] == ["stalled", "learning", "learning", "exploding"]
+    probe = jinit.probe_rates(
+        jinit.trace(lambda w, x: x @ w, x, params=w),
+        w,
+        x,
+        loss=jnp.square,
+        rates=[1e-4, 0.1, 0.9, 1.1],
+    )
+    assert [trial.verdict for trial in probe.trials] == [
+        "stalled",
+        "learning",
+        "learning",
+        "exploding",
+    ]
     assert probe.trials[1].losses[3] == pytest.approx(0.8**6, 1e-5)
     assert probe.rate == 0.1
 

@@ -35,7 +35,9 @@ def test_every_figure():
         (second.weight_gradients, hidden.T @ at_sum),
     ]
     for statistics, values in pairs:
-        np.testing.assert_allclose(statistics[:2], (values.mean(), values.std()), atol=1e-3 * values.std())
+        np.testing.assert_allclose(
+            statistics[:2], (values.mean(), values.std()), atol=1e-3 * values.std()
+        )
         counts, edges = statistics.histogram.counts, statistics.histogram.edges
         below = np.mean(values.ravel()[:, None] <= edges[1:] + 1e-12, axis=0)
         np.testing.assert_allclose(counts.cumsum() / counts.sum(), below, atol=5 * 0.5 / 32)
@@ -46,10 +48,14 @@ def test_every_figure():
 
 def test_accelerators_reduce_to_the_same_figures():
     net = jinit.trace(model, X, params=WEIGHTS)
-    both = (Instrument(net, None, on_host=mode).measure(WEIGHTS, [X], []).layers for mode in (True, False))
+    both = (
+        Instrument(net, None, on_host=mode).measure(WEIGHTS, [X], []).layers
+        for mode in (True, False)
+    )
     for host, device in zip(*both, strict=True):
         for a, b in zip(host[2:], device[2:], strict=True):
-            assert (a.rms, a.dead, a.saturated) == pytest.approx((b.rms, b.dead, b.saturated), 1e-3)
+            figures = ([x.rms, x.dead or 0, x.saturated or 0] for x in (a, b))
+            np.testing.assert_allclose(*figures, rtol=1e-3)
 
 
 @pytest.mark.parametrize("reverse", [False, True])
@@ -66,7 +72,10 @@ def test_a_scan_gives_what_its_unrolled_form_does(reverse):
     listed = list(zip(*stack, strict=True))[:: -1 if reverse else 1]
     forms = (lambda p, x: jax.lax.scan(step, x, p, reverse=reverse)[0], stack), (unrolled, listed)
     reports = [jinit.diagnose(jinit.trace(f, X, params=p), p, X) for f, p in forms]
-    stds = [[(x.activations.std, x.weight_gradients.std, x.activation_gradients.std) for x in r.layers] for r in reports]
+    stds = [
+        [(x.activations.std, x.weight_gradients.std, x.activation_gradients.std) for x in r.layers]
+        for r in reports
+    ]
     np.testing.assert_allclose(*stds, rtol=1e-3)
 
 

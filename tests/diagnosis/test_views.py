@@ -53,7 +53,7 @@ def test_tensorboard(report, tmp_path):
     (tag,) = (tag for tag in events.Tags()["scalars"] if tag.startswith("weights_std/"))
     std = pytest.approx(report.layers[0].weights.std)
     assert [(x.step, x.value) for x in events.Scalars(tag)] == [(0, std), (5, std)]
-    histogram = events.Histograms(tag.replace("_std", ""))[0].histogram_value
+    histogram = events.Histograms(f"weights/{NAME}")[0].histogram_value
     assert histogram.bucket == report.layers[0].weights.histogram.counts.tolist()
 
 

@@ -63,7 +63,9 @@ def test_equinox(key):
 
 def test_haiku(key):
     hk = pytest.importorskip("haiku")
-    model = hk.without_apply_rng(hk.transform(lambda x: hk.nets.MLP([8, 2], activation=jnp.tanh)(x)))
+    model = hk.without_apply_rng(
+        hk.transform(lambda x: hk.nets.MLP([8, 2], activation=jnp.tanh)(x))
+    )
     x = jnp.ones((1, 4))
     assert outline(jinit.trace(model.apply, x, params=model.init(key, x))) == TWO_LAYERS
 
@@ -135,7 +137,9 @@ def test_override_changes_a_copy():
     net = jinit.trace(zoo.mlp(), jnp.ones((1, 4)))
     changed = net.override("Dense_1", fan_in=2, activation="tanh")
     assert (net.layers[1].fan_in, changed.layers[1].activation) == (32, "tanh")
-    assert jinit.plan(changed, jinit.he_normal())["params/Dense_1/kernel"][0].variance == pytest.approx(1)
+    assert jinit.plan(changed, jinit.he_normal())["params/Dense_1/kernel"][
+        0
+    ].variance == pytest.approx(1)
     with pytest.raises(ValueError, match="Did you mean 'Dense_"):
         net.override("Dens_1", fan_in=2)
     with pytest.raises(ValueError, match="role must be one of"):

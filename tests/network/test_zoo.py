@@ -45,7 +45,9 @@ def test_post_activation_resnet():
 
 def test_running_statistics_give_the_same_layers():
     nets = [jinit.trace(zoo.resnet, jnp.ones(zoo.IMAGES), train=mode) for mode in (True, False)]
-    first, second = (facts(x, "path", "kind", "norm", "closes_residual", kernels=False) for x in nets)
+    first, second = (
+        facts(x, "path", "kind", "norm", "closes_residual", kernels=False) for x in nets
+    )
     assert first == second
 
 
@@ -104,7 +106,12 @@ def test_gpt_with_a_tied_head():
     assert facts(net, "role", "fan_in", "fan_out", "activation")[:-1] == 2 * ENCODER
     first, head = net.layers[0], net.layers[-1]
     assert (first.kind, first.ties) == ("embedding", ("dense (head)",))
-    assert (head.path, head.fan_in, head.fan_out, head.ties) == (first.path, 32, 100, ("embedding",))
+    assert (head.path, head.fan_in, head.fan_out, head.ties) == (
+        first.path,
+        32,
+        100,
+        ("embedding",),
+    )
     assert net.branches == 4
 
 

@@ -117,7 +117,9 @@ def test_pytorch_equivalents(ours, name, args, torch, key):
 def test_pytorch_structured_equivalents(torch, key):
     dirac = torch.nn.init.dirac_(torch.empty(8, 3, 3, 5), 2).permute(2, 3, 1, 0)
     np.testing.assert_array_equal(jinit.identity(groups=2)(key, (3, 5, 3, 8)), dirac)
-    np.testing.assert_array_equal(jinit.identity()(key, (3, 5)), torch.nn.init.eye_(torch.empty(5, 3)).T)
+    np.testing.assert_array_equal(
+        jinit.identity()(key, (3, 5)), torch.nn.init.eye_(torch.empty(5, 3)).T
+    )
     theirs = torch.nn.init.sparse_(torch.empty(200, 100), 0.9, 0.01).T
     ours = jinit.sparse(20, 0.01)(key, (200, 100)).T  # PyTorch counts for each input.
     np.testing.assert_array_equal((ours != 0).sum(1), (theirs != 0).sum(1))

@@ -4,7 +4,11 @@ import flax.linen as nn
 import jax
 import numpy as np
 import pytest
-from chex import assert_trees_all_close, assert_trees_all_equal, assert_trees_all_equal_shapes_and_dtypes
+from chex import (
+    assert_trees_all_close,
+    assert_trees_all_equal,
+    assert_trees_all_equal_shapes_and_dtypes,
+)
 from jax import NamedSharding, P, numpy as jnp
 from jax.sharding import AxisType
 
@@ -26,13 +30,19 @@ def test_the_tree_is_the_models_own(name, key):
 def test_unclaimed_leaves_get_their_own_initializer_or_keep_their_value(key):
     x = jnp.ones(zoo.IMAGES)
     net, own = jinit.trace(zoo.vit, x), jax.jit(zoo.vit.init)(key, x)
-    assert_trees_all_close(jinit.init(key, net)["params"]["token"], own["params"]["token"], atol=1e-6)
+    assert_trees_all_close(
+        jinit.init(key, net)["params"]["token"], own["params"]["token"], atol=1e-6
+    )
     own["params"]["token"] += 1
-    assert_trees_all_equal(jinit.init(key, net, params=own)["params"]["token"], own["params"]["token"])
+    assert_trees_all_equal(
+        jinit.init(key, net, params=own)["params"]["token"], own["params"]["token"]
+    )
 
 
 def test_a_leafs_weights_depend_only_on_its_path(key):
-    short, long = (jinit.init(key, jinit.trace(zoo.mlp(n), X), jinit.he_normal())["params"] for n in (3, 5))
+    short, long = (
+        jinit.init(key, jinit.trace(zoo.mlp(n), X), jinit.he_normal())["params"] for n in (3, 5)
+    )
     assert_trees_all_equal(short["Dense_1"], long["Dense_1"])
     assert not np.allclose(long["Dense_1"]["kernel"], long["Dense_2"]["kernel"])
 
@@ -48,7 +58,9 @@ def test_each_slice_of_a_stack_has_its_own_fans(key):
 @pytest.mark.parametrize(("cell", "gates"), [("GRUCell", 3), ("OptimizedLSTMCell", 4)])
 def test_each_fused_gate_is_orthogonal(cell, gates, nnx, key):
     model = nnx.RNN(getattr(nnx, cell)(12, 16, rngs=nnx.Rngs(0)))
-    nnx.update(model, jinit.init(key, jinit.trace(model, jnp.ones(zoo.SEQUENCES)), jinit.orthogonal()))
+    nnx.update(
+        model, jinit.init(key, jinit.trace(model, jnp.ones(zoo.SEQUENCES)), jinit.orthogonal())
+    )
     for block in np.split(model.cell.dense_h.kernel[...], gates, axis=1):
         np.testing.assert_allclose(block.T @ block, np.eye(16), atol=1e-5)
 
@@ -63,7 +75,9 @@ def test_one_block_of_an_interleaved_weight(key):
 def test_jit_and_vmap(key):
     net, keys = jinit.trace(zoo.residual_mlp(1), X), jax.random.split(key, 2)
     batched = jax.jit(jax.vmap(lambda key: jinit.init(key, net)))(keys)
-    assert_trees_all_close(jax.tree.map(lambda x: x[1], batched), jinit.init(keys[1], net), atol=1e-5)
+    assert_trees_all_close(
+        jax.tree.map(lambda x: x[1], batched), jinit.init(keys[1], net), atol=1e-5
+    )
 
 
 def test_boxes_and_shardings(key):

@@ -44,7 +44,9 @@ def test_zero_residual_zeroes_the_last_norm_or_else_the_kernel():
     assert zeros == ["BatchNorm_2/scale", "BatchNorm_4/scale"]
     model = zoo.residual_mlp()
     variables, p = start(model, X, recipes.zero_residual())
-    np.testing.assert_allclose(model.apply(variables, X), X @ p["Dense_0/kernel"] @ p["Dense_7/kernel"], atol=1e-4)
+    np.testing.assert_allclose(
+        model.apply(variables, X), X @ p["Dense_0/kernel"] @ p["Dense_7/kernel"], atol=1e-4
+    )
     assert_variance(start(model, X, recipes.zero_residual(0.1))[1]["Dense_1/kernel"], 0.02 / 32)
 
 
@@ -57,7 +59,9 @@ def test_under_rezero_only_the_gates_learn_inside_the_branches():
 
 def test_fixup():
     model = zoo.residual_mlp(54, 4)
-    assert planned_std(model, X, recipes.fixup(), "Dense_2/kernel") == pytest.approx(0.13608 * 0.5**0.5, 1e-4)
+    assert planned_std(model, X, recipes.fixup(), "Dense_2/kernel") == pytest.approx(
+        0.13608 * 0.5**0.5, 1e-4
+    )
     variables, leaves = start(model, X, recipes.fixup())
     assert not leaves["Dense_1/kernel"].any()
     assert not model.apply(variables, X).any()
@@ -69,7 +73,9 @@ def test_fixup_with_three_layers_in_a_branch():
             x = x + nn.Dense(16)(nn.relu(nn.Dense(16)(nn.relu(nn.Dense(16)(x)))))
         return x
 
-    assert planned_std(zoo.module(model), X, recipes.fixup(), "Dense_1/kernel") == pytest.approx(0.5 / 8**0.5)
+    assert planned_std(zoo.module(model), X, recipes.fixup(), "Dense_1/kernel") == pytest.approx(
+        0.5 / 8**0.5
+    )
 
 
 @pytest.mark.parametrize(
@@ -124,7 +130,9 @@ def test_transfer_changes_only_the_head(key):
 def test_transfer_spares_a_tied_embedding():
     trained, _ = start(zoo.gpt(1), zoo.TOKENS, recipes.gpt2())
     with pytest.warns(UserWarning, match="tied to embedding"):
-        assert_trees_all_equal(start(zoo.gpt(1), zoo.TOKENS, recipes.transfer(), params=trained)[0], trained)
+        assert_trees_all_equal(
+            start(zoo.gpt(1), zoo.TOKENS, recipes.transfer(), params=trained)[0], trained
+        )
 
 
 @pytest.mark.parametrize("activation", [nn.relu, nn.gelu, nn.silu, nn.softplus])

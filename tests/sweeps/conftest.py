@@ -13,7 +13,9 @@ def run(digits):
     def run(model=None, inits=None, train=digits.train, test=digits.test, **options):
         defaults = {"seeds": 2, "steps": 6, "eval_every": 3, "devices": jax.devices()[:1]}
         inits = inits or {"He": jinit.he_normal()}
-        return jinit.sweep(model or zoo.mlp(2), inits, train, test, progress=False, **defaults | options)
+        return jinit.sweep(
+            model or zoo.mlp(2), inits, train, test, progress=False, **defaults | options
+        )
 
     return run
 

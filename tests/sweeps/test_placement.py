@@ -49,7 +49,9 @@ def test_no_slow_convolution_runs_in_a_loop_or_under_vmap(groups, compiled_loop,
         return nn.Dense(10)(zoo.scanned(Step, 2)(x.reshape(-1, 16, 4), None)[0].mean(1))
 
     runners, compile = [], runner.Runner._compile
-    monkeypatch.setattr(runner.Runner, "_compile", lambda self: runners.append(self) or compile(self))
+    monkeypatch.setattr(
+        runner.Runner, "_compile", lambda self: runners.append(self) or compile(self)
+    )
     run(zoo.module(model))
     placement, text = runners[0].placement, runners[0]._advance.as_text()
     assert (placement.compiled_loop, placement.width) == (compiled_loop, 1)
@@ -64,7 +66,9 @@ def test_two_processes_over_loopback(tmp_path, assert_same):
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     command = [sys.executable, job.__file__, tmp_path, address]
-    processes = [subprocess.Popen([*command, str(number)], env=job.ENVIRONMENT) for number in range(2)]
+    processes = [
+        subprocess.Popen([*command, str(number)], env=job.ENVIRONMENT) for number in range(2)
+    ]
     try:
         assert [process.wait(120) for process in processes] == [0, 0]
     finally:
@@ -84,10 +88,18 @@ def test_everything_lowers_for_accelerators(platform, key):
 
     def everything(key, data):
         state = trainer.start(model.start("", key), np.int32(0), np.int32(0))
-        others = jinit.orthogonal(), jinit.mirrored(), jinit.sparse(2), jinit.normal(), jinit.uniform()
+        others = (
+            jinit.orthogonal(),
+            jinit.mirrored(),
+            jinit.sparse(2),
+            jinit.normal(),
+            jinit.uniform(),
+        )
         drawn = [initializer(key, (8, 8)) for initializer in others]
         return trainer.step(state, np.arange(8), data).leaves, jinit.init(key, net), drawn
 
-    exported = jax.export.export(jax.jit(everything), platforms=[platform])(key, as_split("", (x, y)))
+    exported = jax.export.export(jax.jit(everything), platforms=[platform])(
+        key, as_split("", (x, y))
+    )
     assert exported.platforms == (platform,)
     assert "stablehlo.convolution" in exported.mlir_module()

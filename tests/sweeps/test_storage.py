@@ -82,4 +82,6 @@ def test_intervals_are_students():
 
     values = np.array([0.3, 0.1, 0.9, 0.4])
     mean, half = jinit.interval(values)
-    np.testing.assert_allclose((mean - half, mean + half), stats.ttest_1samp(values, 0).confidence_interval())
+    np.testing.assert_allclose(
+        (mean - half, mean + half), stats.ttest_1samp(values, 0).confidence_interval()
+    )
