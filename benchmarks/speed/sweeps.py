@@ -37,13 +37,14 @@ _JOBS = {
 
 def cases(quick: bool) -> Iterator[Case]:
     for name, job in () if quick else _JOBS.items():
-        contenders = {"jinit": partial(_sweep, job), "torch": partial(_torch_loop, job)}
+        contenders = {"jinit": partial(_sweep, name), "torch": partial(_torch_loop, name)}
         if isinstance(job.model, models.MLP):
-            contenders["Flax scan"] = partial(_scanned_epochs, job)
+            contenders["Flax scan"] = partial(_scanned_epochs, name)
         yield Case(f"sweep, {name}, {job.runs} × {job.steps} steps", contenders, True, repeat=False)
 
 
-def _sweep(job: _Job) -> Callable[[], Any]:
+def _sweep(name: str) -> Callable[[], Any]:
+    job = _JOBS[name]
     x, y = job.data()
     options: dict[str, Any] = {"seeds": job.runs, "batch_size": job.batch_size, "progress": False}
     return partial(
@@ -51,20 +52,22 @@ def _sweep(job: _Job) -> Callable[[], Any]:
     )
 
 
-def _torch_loop(job: _Job) -> Callable[[], Any]:
+def _torch_loop(name: str) -> Callable[[], Any]:
     import torch
 
     from benchmarks import torch_models
 
-    (x, y), (name, *arguments) = job.data(), job.twin
+    job = _JOBS[name]
+    (x, y), (twin, *arguments) = job.data(), job.twin
     torch.set_flush_denormal(True)  # As XLA does. A deep model's tiny gradients would slow it down.
-    make = partial(getattr(torch_models, name), *arguments)
+    make = partial(getattr(torch_models, twin), *arguments)
     return lambda: [
         torch_models.train(make(), x, y, job.steps, job.batch_size) for _ in range(job.runs)
     ]
 
 
-def _scanned_epochs(job: _Job) -> Callable[[], Any]:
+def _scanned_epochs(name: str) -> Callable[[], Any]:
+    job = _JOBS[name]
     (x, y), sgd = job.data(), optax.sgd(0.01)
 
     @jax.jit

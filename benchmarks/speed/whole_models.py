@@ -3,7 +3,7 @@
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import jax
@@ -95,7 +95,11 @@ def _init(name: str, recipe: str) -> Callable[[], Any]:
     model, x, key = _load(name)
     make = getattr(jinit.recipes, recipe, None) or getattr(jinit, recipe)
     start = make(jinit.he_normal(), closers=0.1) if recipe == "scaled" else make()
-    return lambda: jinit.init(key, jinit.trace(model, x), start)
+    params = None
+    if recipe == "transfer":
+        params = jax.tree.map(lambda a: np.zeros(a.shape, "f"), jax.eval_shape(model.init, key, x))
+    net = cache(lambda: jinit.trace(model, x))  # The first call traces; later ones need not.
+    return lambda: jinit.init(key, net(), start, params=params)
 
 
 def _own_init(name: str) -> Callable[[], Any]:

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax import Array, numpy as jnp
 
-from jinit.diagnosis.statistics import Summary, Watch, reduce_units, summarize
+from jinit.diagnosis.statistics import Stack, Summary, Watch, reduce_units, summarize
 from jinit.diagnosis.taps import as_real, feature_tap, in_execution_order, tap_of
 from jinit.network.attention import Attention
 from jinit.network.closures import Loss
@@ -19,7 +19,7 @@ from jinit.network.network import Network
 from jinit.network.program import Value
 from jinit.network.replay import can_tap, loops_of, replay
 
-_LARGEST_STACKED = 2**15  # Larger tensors gain nothing from being reduced together.
+_LARGEST_STACKED = 2**14  # Larger tensors gain nothing from being reduced together.
 _MASKED = -1e4  # The weakest mask in common use.
 
 
@@ -72,17 +72,28 @@ class Instrument:
         self._features = feature_tap(net.layers, net.program.outputs)
         self._attention = {x.scores: x for x in net.analysis.attention if can_tap(x.scores)}
         self._order = in_execution_order(net.layers)
-        self._groups: list[tuple[int, Watch, list[tuple[Hashable, int]]]] = []
+        self._weights = {x.kernel_part.region: x for x in reversed(net.layers)}
+        # A large weight that needs no rearranging is read where it lies, while the pass runs.
+        self._in_place = {
+            region: x
+            for region, x in self._weights.items()
+            if on_host and x.kernel_part.view.is_plain and x.kernel_part.view.size > _LARGEST_STACKED
+            if net.program.leaves[x.kernel_part.leaf].dtype == np.float32
+        }
+        self._stacks: list[Stack] = []
         self._run = compile_for_backend(self._trace, net.program)
 
     def measure(self, leaves: list[Any], inputs: list[Any], captured: list[Any]) -> Measured:
-        groups, entropies, losses = jax.tree.map(np.asarray, self._run(leaves, inputs, captured))
-        found: dict[Hashable, list[Summary]] = {}
+        results, reduced = self._run(leaves, inputs, captured), []
         with np.errstate(all="ignore"):
-            for group, (rows, watch, members) in zip(groups, self._groups, strict=True):
-                sums = reduce_units(group, watch) if self._on_host else group
-                summaries = summarize(sums, rows, watch)
-                found |= {key: [next(summaries) for _ in range(n)] for key, n in members}
+            for region, layer in self._in_place.items():
+                x = _by_slice(layer, np.asarray(leaves[layer.kernel_part.leaf]))
+                stack = Stack(x.shape[1:], Watch(), {(region, "value"): len(x)})
+                reduced.append((stack, reduce_units(x, Watch())))
+            arrays, entropies, losses = jax.tree.map(np.asarray, results)
+            for stack, x in zip(self._stacks, arrays, strict=True):
+                reduced.append((stack, reduce_units(x, stack.watch) if self._on_host else x))
+            found = summarize(reduced)
 
         def both(key: Hashable, number: int = 0) -> list[Any]:
             return [found[key, side][number] if key else None for side in ("value", "gradient")]
@@ -102,8 +113,7 @@ class Instrument:
     def _trace(self, leaves: list[Array], inputs: list[Array], captured: list[Any]) -> Any:
         taps = list(filter(None, dict.fromkeys([*self._taps.values(), self._features])))
         values = list(dict.fromkeys(tap.value for tap in taps))
-        parts = {x.kernel_part.region: x for x in reversed(self._net.layers)}
-        weights = {x.kernel_part.leaf: leaves[x.kernel_part.leaf] for x in parts.values()}
+        weights = {x.kernel_part.leaf: leaves[x.kernel_part.leaf] for x in self._net.layers}
 
         def visit(value: Value, array: Array, zero: Any, state: None) -> tuple[Array, Any, None]:
             if value in self._attention:
@@ -127,8 +137,10 @@ class Instrument:
         sides = {"value": (weights, seen), "gradient": gradients}
         for side, (of_weights, of_values) in sides.items():
             by_value = dict(zip(values, of_values, strict=True))
-            for region, layer in parts.items():
-                tensors[region, side] = _arrange_weight(layer, of_weights), Watch()
+            for region, layer in self._weights.items():
+                if side == "gradient" or region not in self._in_place:
+                    entries = as_real(layer.kernel_part.slices(of_weights))
+                    tensors[region, side] = _by_slice(layer, entries), Watch()
             for tap in taps:
                 watch = tap.watch if side == "value" else Watch()
                 tensors[tap, side] = tap.arrange(by_value[tap.value]), watch
@@ -136,18 +148,18 @@ class Instrument:
             if jnp.issubdtype(x.dtype, jnp.inexact) or x.dtype == jnp.uint8:
                 rows = x.reshape(1, len(x) if x.ndim > 1 else 1, -1)
                 tensors[position] = as_real(rows), Watch()
-        return self._group(tensors), entropies, losses
+        return self._stack(tensors), entropies, losses
 
-    def _group(self, tensors: dict[Hashable, tuple[Array, Watch]]) -> list[Any]:
-        alike = defaultdict(dict)  # type: ignore[var-annotated]
+    def _stack(self, tensors: dict[Hashable, tuple[Array, Watch]]) -> list[Any]:
+        alike: dict[Any, dict[Hashable, Array]] = defaultdict(dict)
         for key, (x, watch) in tensors.items():
             alike[x.shape[1:], watch, key if x.size > _LARGEST_STACKED else None][key] = x
-        groups, self._groups = [], []
+        arrays, self._stacks = [], []
         for (shape, watch, _), members in alike.items():
-            self._groups.append((shape[0], watch, [(key, len(x)) for key, x in members.items()]))
-            stack = jnp.concatenate(list(members.values()))
-            groups.append(stack if self._on_host else reduce_units(stack, watch))
-        return groups
+            self._stacks.append(Stack(shape, watch, {key: len(x) for key, x in members.items()}))
+            x = jnp.concatenate(list(members.values()))
+            arrays.append(x if self._on_host else reduce_units(x, watch))
+        return arrays
 
 
 def _name(layer: Layer, number: int) -> str:
@@ -158,9 +170,9 @@ def _floats(losses: np.ndarray | None) -> Sequence[float | None]:
     return (None, None) if losses is None else losses.tolist()
 
 
-def _arrange_weight(layer: Layer, leaves: Any) -> Array:
+def _by_slice(layer: Layer, entries: Any) -> Any:
     slices = math.prod(loop.length for loop in layer.site.stacked)
-    return as_real(layer.kernel_part.slices(leaves).reshape(slices, -1, layer.shape[-1]))
+    return entries.reshape(slices, -1, layer.shape[-1])
 
 
 def _any_loss(outputs: list[Array]) -> Array:

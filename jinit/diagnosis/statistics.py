@@ -1,7 +1,9 @@
 """Reduce tensors to a few numbers. Tensors of one shape are reduced together."""
 
+import functools
 import math
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,6 +43,20 @@ class Watch(NamedTuple):
     flat_below: float = -math.inf
     flat_above: float = math.inf
 
+    @property
+    def is_bounded(self) -> bool:
+        return self.flat_below > -math.inf or self.flat_above < math.inf
+
+
+class Stack(NamedTuple):
+    """Tensors that are reduced together."""
+
+    shape: tuple[int, ...]
+    """Each one's rows and units."""
+    watch: Watch
+    members: dict[Hashable, int]
+    """Their names, and how many slices each has."""
+
 
 class Sums(NamedTuple):
     """For each tensor and unit. The sums are of differences from `first`, to keep their digits."""
@@ -74,25 +90,38 @@ def reduce_units(x: Any, watch: Watch) -> Sums:
     """Reduce `[tensor, row, unit]` over its rows, in NumPy or in JAX."""
     xp, (count, rows, units) = x.__array_namespace__(), x.shape
     step = max(8, _CACHED // (count * units)) if xp is np else rows
-    first, bounded = x[:, 0] + 0, watch[1:] != Watch()[1:]
+    first = x[:, 0] + 0
     linear = square = firing = saturated = xp.zeros((count, units), float)
     for start in range(0, rows, step):
         block = x[:, start : start + step]
         shifted = block - first[:, None]
-        linear = linear + (np.einsum("nru->nu", shifted) if xp is np else shifted.sum(1))
-        square = square + (
-            np.einsum("nru,nru->nu", *[shifted] * 2) if xp is np else (shifted**2).sum(1)
-        )
+        if xp is np:  # Its einsum makes no temporary array; JAX's would be a slow product.
+            pair = np.einsum("nru->nu", shifted), np.einsum("nru,nru->nu", shifted, shifted)
+        else:
+            pair = shifted.sum(1), (shifted**2).sum(1)
+        linear, square = linear + pair[0], square + pair[1]
         if watch.rectifies:
             firing = xp.maximum(firing, block.max(1))
-        if bounded:
+        if watch.is_bounded:
             saturated = saturated + ((block < watch.flat_below) | (block > watch.flat_above)).sum(1)
     sample = x.reshape(count, -1)[:, _spread(rows * units)]
     return Sums(first, linear, square, firing, saturated, sample)
 
 
-def summarize(sums: Sums, rows: int, watch: Watch) -> Iterator[Summary]:
-    """One summary for each tensor."""
+def summarize(reduced: Iterable[tuple[Stack, Sums]]) -> dict[Hashable, list[Summary]]:
+    """One summary for each slice of each tensor."""
+    alike, found = defaultdict(list), {}
+    for stack, sums in reduced:
+        alike[stack.shape, stack.watch].append((stack.members, sums))
+    for ((rows, _), watch), pairs in alike.items():
+        members, parts = zip(*pairs, strict=True)
+        summaries = _summaries(Sums(*map(np.concatenate, zip(*parts, strict=True))), rows, watch)
+        for each in members:
+            found |= {name: [next(summaries) for _ in range(n)] for name, n in each.items()}
+    return found
+
+
+def _summaries(sums: Sums, rows: int, watch: Watch) -> Iterator[Summary]:
     count, units = sums.first.shape
     offsets = np.asarray(sums.linear, float) / rows
     unit_means = sums.first + offsets
@@ -101,7 +130,7 @@ def summarize(sums: Sums, rows: int, watch: Watch) -> Iterator[Summary]:
     variation = within / np.maximum(variances + means**2, 1e-300)
     nothing = [None] * count
     dead = (sums.firing <= 0).mean(1).tolist() if watch.rectifies else nothing
-    saturated = (sums.saturated.mean(1) / rows).tolist() if watch[1:] != Watch()[1:] else nothing
+    saturated = (sums.saturated.mean(1) / rows).tolist() if watch.is_bounded else nothing
     statistics = map(
         Statistics, means.tolist(), np.sqrt(variances).tolist(), _histograms(sums.sample)
     )
@@ -109,12 +138,13 @@ def summarize(sums: Sums, rows: int, watch: Watch) -> Iterator[Summary]:
     return map(Summary, statistics, [rows * units] * count, *rest)
 
 
+@functools.cache
 def _spread(size: int) -> np.ndarray:
     """Places that follow no row or column: an equal step in them would see only some units."""
     if size <= _SAMPLE:
         return np.arange(size)
     places = np.arange(_SAMPLE)
-    return ((places + places * 0.6180339887 % 1) * (size / _SAMPLE)).astype(np.int64)
+    return ((places + places * 0.6180339887 % 1) * (size / _SAMPLE)).astype(np.intp)
 
 
 def _histograms(samples: np.ndarray) -> Iterator[Histogram]:

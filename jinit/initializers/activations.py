@@ -14,24 +14,26 @@ ActivationLike: TypeAlias = str | Callable[[Array], Any] | None
 
 # Straight on each side of zero, with this slope on the left. These have closed forms.
 _SLOPES = {"linear": 1.0, "identity": 1.0, "relu": 0.0, "leaky_relu": 0.01}
-_CURVES: dict[str, Callable[[Array], Array]] = {
-    "tanh": jnp.tanh,
-    "sigmoid": jax.nn.sigmoid,
-    "gelu": functools.partial(jax.nn.gelu, approximate=False),
-    "silu": jax.nn.silu,
-    "swish": jax.nn.silu,
-    "elu": jax.nn.elu,
-    "celu": jax.nn.celu,
-    "selu": jax.nn.selu,
-    "softplus": jax.nn.softplus,
-    "mish": jax.nn.mish,
-    "relu6": jax.nn.relu6,
-    "hard_tanh": jax.nn.hard_tanh,
-    "hard_sigmoid": jax.nn.hard_sigmoid,
-    "hard_silu": jax.nn.hard_silu,
-    "soft_sign": jax.nn.soft_sign,
-    "sin": jnp.sin,
+# Each with its value at -1, which spares compiling all of them to recognize one.
+_TABLE: dict[str, tuple[Callable[[Array], Array], float]] = {
+    "tanh": (jnp.tanh, -0.762),
+    "sigmoid": (jax.nn.sigmoid, 0.269),
+    "gelu": (functools.partial(jax.nn.gelu, approximate=False), -0.159),
+    "silu": (jax.nn.silu, -0.269),
+    "swish": (jax.nn.silu, -0.269),
+    "elu": (jax.nn.elu, -0.632),
+    "celu": (jax.nn.celu, -0.632),
+    "selu": (jax.nn.selu, -1.111),
+    "softplus": (jax.nn.softplus, 0.313),
+    "mish": (jax.nn.mish, -0.303),
+    "relu6": (jax.nn.relu6, 0.0),
+    "hard_tanh": (jax.nn.hard_tanh, -1.0),
+    "hard_sigmoid": (jax.nn.hard_sigmoid, 0.333),
+    "hard_silu": (jax.nn.hard_silu, -0.333),
+    "soft_sign": (jax.nn.soft_sign, -0.5),
+    "sin": (jnp.sin, -0.841),
 }
+_CURVES = {name: function for name, (function, _) in _TABLE.items()}
 PROBES = np.linspace(-8, 8, 65, dtype=np.float32)
 _TOLERANCE = 2e-3  # Lets gelu's tanh form and constants rounded to bfloat16 keep their names.
 
@@ -97,14 +99,12 @@ def _identify(function: Callable[[Array], Any]) -> Activation:
     slope = float(f"{y[0] / PROBES[0]:.6g}") + 0.0
     if np.isfinite(slope) and np.allclose(y, _leaky(slope)(PROBES), rtol=1e-5, atol=0):
         return _leaky(slope)
-    matches = (
-        name for name, known in _known().items() if np.allclose(y, known, _TOLERANCE, _TOLERANCE)
-    )
+    near = (name for name, (_, x) in _TABLE.items() if abs(y[PROBES == -1][0] - x) < 0.01)
+    matches = (name for name in near if np.allclose(y, _known(name), _TOLERANCE, _TOLERANCE))
     return Activation(next(matches, "custom"), function, None)
 
 
 @functools.cache
-def _known() -> dict[str, np.ndarray]:
+def _known(name: str) -> np.ndarray:
     with jax.core.eval_context():
-        values = jax.jit(lambda x: jnp.stack([f(x) for f in _CURVES.values()]))(PROBES)
-    return dict(zip(_CURVES, np.asarray(values), strict=True))
+        return np.asarray(jax.jit(_CURVES[name])(PROBES))

@@ -1,8 +1,10 @@
 """Fill an array from a distribution, with the values that `jax.random` gives for the key."""
 
+import contextlib
+import contextvars
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import jax
 import numpy as np
@@ -15,13 +17,24 @@ from jinit.initializers.host import adopt, aligned_empty, runs_on_host
 from jinit.initializers.precision import round_to, working_dtype
 
 _BLOCK = 2**18  # Stays in cache, and divides 2**32 so that no block carries into the high word.
-_SMALLEST_BLOCKWISE = 2**16  # Below this, making a whole block costs more than JAX does.
+# Below this size, making a whole block costs more than JAX does.
+_smallest_blockwise = contextvars.ContextVar("smallest_blockwise", default=2**16)
+
+
+@contextlib.contextmanager
+def one_program_for_all_shapes() -> Iterator[None]:
+    """For a whole model, where compiling for each small shape costs more than wasted blocks."""
+    token = _smallest_blockwise.set(0)
+    try:
+        yield
+    finally:
+        _smallest_blockwise.reset(token)
 
 
 def sample(distribution: Distribution, key: Array, shape: Shape, dtype: np.dtype) -> Array:
     """Draw independent weights."""
     if (
-        math.prod(shape) >= _SMALLEST_BLOCKWISE
+        math.prod(shape) >= _smallest_blockwise.get()
         and all(isinstance(x, float) for x in jax.tree.leaves(distribution))
         and threefry.is_counter_based(key)
         and runs_on_host(key)

@@ -5,34 +5,24 @@ over 20 times slower. It also multiplies out the zeros in a strided convolution'
 leaves its vector units half idle on narrow layers. The results differ only by rounding.
 """
 
-import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
 from jax import Array, lax, numpy as jnp
 
-from jinit.network import jaxprs
 from jinit.network.program import Op, Program
-from jinit.network.replay import evaluate
+from jinit.network.rewriting import rewrite
 
 _FEWEST_FAST_CHANNELS = 17
 
 
 def with_fast_convolutions(function: Callable[..., Any]) -> Callable[..., Any]:
     """The same function, to be compiled for the CPU. Differentiate first, then apply this."""
-
-    def rewritten(*arguments: Any) -> Any:
-        jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
-        program = jaxprs.flatten(jaxpr, 0)
-        for op in filter(can_rewrite, program.ops):
-            op.run = functools.partial(_convolve, op.params)
-        outputs = evaluate(program, jax.tree.leaves(arguments))
-        return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
-
-    return rewritten
+    return rewrite(function, lambda op: partial(_convolve, op.params) if can_rewrite(op) else None)
 
 
 def compile_for_backend(function: Callable[..., Any], program: Program) -> Callable[..., Any]:

@@ -56,15 +56,16 @@ def only_outputs(jaxpr: Any, positions: Sequence[int]) -> Callable[..., Sequence
 
 def without_constants(jaxpr: Any) -> tuple[Hashable, Callable[..., Sequence[Any]], list[Any]]:
     """What identifies the computation, it as `f(constants, *arguments)`, and those constants."""
-    body, outer = _open(jaxpr), set(map(id, jaxpr.consts))
-    known = (x.constant for op in flatten(jaxpr, 0).ops for x in op.inputs)
-    # The text leaves out the constants of inner calls.
-    inner = tuple(as_numbers(x).tobytes() for x in known if x is not None and id(x) not in outer)
-    return (
-        (str(body), inner),
-        functools.partial(_interpret, body, body.eqns, body.outvars),
-        jaxpr.consts,
-    )
+    body, outer, program = _open(jaxpr), set(map(id, jaxpr.consts)), flatten(jaxpr, 0)
+
+    def describe(value: Value) -> Hashable:
+        is_inner = value.constant is not None and id(value.constant) not in outer
+        return value.index, value.shape, value.dtype, is_inner and as_numbers(value.constant).tobytes()
+
+    ops = [(op.name, repr(op.params), *map(describe, op.inputs)) for op in program.ops]
+    loops = {(x.length, x.reverse): None for op in program.ops for x in op.loops}
+    identity = *ops, *loops, *map(describe, program.outputs)
+    return identity, functools.partial(_interpret, body, body.eqns, body.outvars), jaxpr.consts
 
 
 def as_numbers(constant: Any) -> np.ndarray:

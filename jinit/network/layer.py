@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -39,7 +39,7 @@ class Part(NamedTuple):
         """Equal for parts that are the same entries of the same leaf."""
         return self.leaf, self.view.region
 
-    def slices(self, leaves: Sequence[Array]) -> Array:
+    def slices(self, leaves: Sequence[Array] | Mapping[int, Array]) -> Array:
         """The entries, with one row for each slice."""
         return self.view.read(leaves[self.leaf]).reshape(self.view.shape[0], -1)
 

@@ -7,6 +7,7 @@ import dataclasses
 from collections.abc import Collection, Hashable
 from typing import Any
 
+import jax
 import numpy as np
 from jax import Array, numpy as jnp
 
@@ -14,8 +15,20 @@ from jinit.initializers.activations import PROBES, Activation, as_activation
 from jinit.network.program import COPIES, REARRANGEMENTS, Op, Program, Value
 
 POINTWISE = COPIES | frozenset(
-    ["abs", "acos", "add", "add_any", "and", "asin", "asinh", "atan", "atan2", "cbrt", "ceil", "clamp", "cos", "cosh", "div", "eq", "erf", "erfc", "exp", "exp2", "expm1", "floor", "ge", "gt", "integer_pow", "is_finite", "le", "log", "log1p", "logistic", "lt", "max", "min", "mul", "ne", "neg", "not", "one_minus_square", "or", "pow", "rem", "round", "rsqrt", "select_n", "sign", "sin", "sinh", "sqrt", "square", "sub", "tan", "tanh"]
+    {"abs", "acos", "add", "add_any", "and", "asin", "asinh", "atan", "atan2", "cbrt", "ceil"}
+    | {"clamp", "cos", "cosh", "div", "eq", "erf", "erfc", "exp", "exp2", "expm1", "floor", "ge"}
+    | {"gt", "integer_pow", "is_finite", "le", "log", "log1p", "logistic", "lt", "max", "min"}
+    | {"mul", "ne", "neg", "not", "one_minus_square", "or", "pow", "rem", "round", "rsqrt"}
+    | {"select_n", "sign", "sin", "sinh", "sqrt", "square", "sub", "tan", "tanh"}
 )
+# JAX would compile each op that it probes. These are the ones in the usual activations.
+_IN_NUMPY: dict[str, Any] = {
+    "add": np.add,
+    "mul": np.multiply,
+    "max": np.maximum,
+    "tanh": np.tanh,
+    "integer_pow": np.power,
+}
 _LINEAR = COPIES | {"add", "add_any", "sub", "neg"}
 _NOMINAL_PRELU_SLOPE = 0.25  # The real one is a parameter, and tracing sees only shapes.
 
@@ -122,6 +135,9 @@ class _Region:
                 results.append(
                     operands[0].astype(bool if step.op.output.dtype == bool else x.dtype)
                 )
+            elif step.name in _IN_NUMPY and not isinstance(x, jax.core.Tracer):
+                exponent = [] if step.number is None else [step.number]
+                results.append(_IN_NUMPY[step.name](*map(np.asarray, operands), *exponent))
             else:
                 assert step.op.run is not None
                 results.extend(step.op.run(*operands))

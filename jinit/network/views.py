@@ -61,6 +61,11 @@ class View:
         """Equal for views of the same entries, however they are arranged."""
         return self.offset, _merged(sorted(real(self.factors), key=lambda f: -f.stride))
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is all of the base, in the base's own order."""
+        return _merged(self.factors) == (Factor(self.total, 1),)
+
     def with_axes(self, axes: Iterable[Axis]) -> "View":
         return View(self.total, self.offset, tuple(axes))
 

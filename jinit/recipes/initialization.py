@@ -11,8 +11,10 @@ from jax import Array, numpy as jnp
 
 from jinit.initializers.arguments import as_key
 from jinit.initializers.constants import Constant
+from jinit.initializers.sampling import one_program_for_all_shapes
 from jinit.network import jaxprs
 from jinit.network.network import Network, check_shape
+from jinit.network.rewriting import fused_bits, rewrite
 from jinit.network.trees import Flat
 from jinit.recipes.assembly import covers, keep_rest, leaf_initializer
 from jinit.recipes.base import RecipeLike
@@ -65,8 +67,9 @@ def init(
                 leaf = jax.device_put(leaf, place)
         if any(x.initializer for x in assignments):
             initializer = leaf_initializer(assignments)
-            own_key = _key_for(key, _words(path)) if initializer.is_random else key
-            drawn = initializer(own_key, wanted.shape, wanted.dtype, place)
+            own_key = _key_for(key, path) if initializer.is_random else key
+            with one_program_for_all_shapes():
+                drawn = initializer(own_key, wanted.shape, wanted.dtype, place)
             leaf = drawn if leaf is None else keep_rest(assignments, drawn, leaf)
         elif assignments:
             warnings.warn(
@@ -78,14 +81,12 @@ def init(
     return template.rebuild(leaves)
 
 
-def _words(path: str) -> np.ndarray:
-    """64 bits, because 32 would make two of a large model's leaves twins now and then."""
-    return np.frombuffer(hashlib.blake2b(path.encode(), digest_size=8).digest(), "<u4")
-
-
-@jax.jit
-def _key_for(key: Array, words: Array) -> Array:
-    return jax.random.fold_in(jax.random.fold_in(key, words[0]), words[1])
+def _key_for(key: Array, path: str) -> Array:
+    """The key's bits, flipped by a hash of the path. Unlike `fold_in`, it compiles nothing."""
+    data = jax.random.key_data(key)
+    words = np.frombuffer(hashlib.blake2b(path.encode()).digest(), "<u4")[: data.size]
+    data = data if isinstance(data, jax.core.Tracer) else np.asarray(data)
+    return jax.random.wrap_key_data(data ^ words, impl=jax.random.key_impl(key))
 
 
 def _own_values(
@@ -109,7 +110,7 @@ def _own_values(
     if drawn := tuple(i for i in wanted if i not in constants):
         own_places = tuple(places[i] for i in drawn)
         if (signature := ("own init", drawn, own_places)) not in net.cache:
-            function = jaxprs.only_outputs(net.own_init, drawn)
+            function = rewrite(jaxprs.only_outputs(net.own_init, drawn), fused_bits)
             net.cache[signature] = jax.jit(function, out_shardings=list(own_places))
         inputs = [
             jnp.zeros(x.shape, x.dtype) if isinstance(x, jax.ShapeDtypeStruct) else x
