@@ -1,6 +1,7 @@
 """The models that the experiments and the speed measurements share."""
 
 import functools
+import importlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -143,6 +144,15 @@ def _block(x: Array, heads: int, mask: Array | None = None) -> Array:
     x = x + nn.MultiHeadAttention(heads)(nn.LayerNorm()(x), mask=mask)
     hidden = nn.gelu(nn.Dense(4 * x.shape[-1])(nn.LayerNorm()(x)))
     return x + nn.Dense(x.shape[-1])(hidden)
+
+
+def nnx_imports() -> bool:
+    """It does not with every pair of jax and flax."""
+    try:
+        importlib.import_module("flax.nnx")
+    except (ImportError, AttributeError, TypeError):
+        return False
+    return True
 
 
 RESNET_50: Any = functools.partial(ResNet, stages=(3, 4, 6, 3), bottleneck=True, imagenet=True)

@@ -1,6 +1,7 @@
 """Activation × start × depth, for plain MLPs."""
 
 import itertools
+from functools import partial
 from typing import Any
 
 import flax.linen as nn
@@ -38,7 +39,7 @@ def depth(
         recipes: dict[str, Any] = {"LeCun (Flax)": jinit.lecun_normal()}
         recipes |= {"Xavier": jinit.xavier_uniform(), "He": jinit.he_normal()}
         recipes |= {"auto": jinit.recipes.auto()}
-        starts = {k: lambda key, r=r, net=net: jinit.init(key, net, r) for k, r in recipes.items()}
+        starts: dict[str, Any] = {k: partial(_start, net, r) for k, r in recipes.items()}
         starts["LSUV"] = lsuv_start(net, x)
         rate = 0.01 if layers <= 50 else 0.003
         result = jinit.sweep(
@@ -60,6 +61,10 @@ def depth(
         "log10 of the gradient's variance at the first hidden layer's output over the last's."
     )
     output.table([ratios for _, ratios in rows])
+
+
+def _start(net: jinit.Network, recipe: Any, key: jax.Array) -> Any:
+    return jinit.init(key, net, recipe)
 
 
 def _log_ratio(net: jinit.Network, params: Any, x: np.ndarray, y: np.ndarray) -> float:

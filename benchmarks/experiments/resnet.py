@@ -40,7 +40,7 @@ def resnet(
     """
     if depth < 10 or depth % 8 != 2:
         raise ValueError(f"--depth must be 10, 18, 26 or another 8n + 2; got {depth}.")
-    stages = (depth // 8,) * 4
+    stages: tuple[int, ...] = (depth // 8,) * 4
     if options.quick:
         width, stages, epochs, batch_size = 4, (1,), 1, 64
     data, output = options.open("resnet")

@@ -1,6 +1,7 @@
 """A grid search over the factors of `recipes.scaled`."""
 
 import itertools
+from typing import Any
 
 import optax
 
@@ -29,7 +30,9 @@ def search(options: Shared = DEFAULTS, blocks: int = 2, steps: int = 200) -> Non
     train, test = as_tokens(images)
     cut = len(train[0]) * 4 // 5
     fit, validation = (train[0][:cut], train[1][:cut]), (train[0][cut:], train[1][cut:])
-    grid = [dict(zip(_FACTORS, x, strict=True)) for x in itertools.product(*_FACTORS.values())]
+    grid: list[dict[str, Any]] = [
+        dict(zip(_FACTORS, x, strict=True)) for x in itertools.product(*_FACTORS.values())
+    ]
     if options.quick:
         grid, blocks, steps = grid[::12], 1, 10
     base = [recipes.rule(jinit.normal(0.2), kind="embedding"), recipes.transformer()]

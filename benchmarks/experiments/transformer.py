@@ -61,7 +61,6 @@ def transformer(
         loss, entropy = (jinit.format_interval(each, ".3f") for each in figures)
         rows.append({"start": name, "first loss": loss, "attention entropy": entropy})
     even = np.log(np.arange(1, x.shape[1] + 1)).mean()
-    output.say(
-        f"At the start. ln(classes) is {np.log(model.vocabulary):.3f}; even attention has {even:.3f}."
-    )
+    blank = np.log(model.vocabulary)
+    output.say(f"At the start. ln(classes) is {blank:.3f}; even attention has {even:.3f}.")
     output.table(rows)

@@ -11,6 +11,7 @@ import numpy as np
 from jax.nn import initializers as reference
 
 import jinit
+from benchmarks.models import nnx_imports
 from benchmarks.speed.timing import Case
 
 # For each of ours: JAX's, and the name and arguments of PyTorch's nearest.
@@ -42,7 +43,8 @@ def cases(quick: bool) -> Iterator[Case]:
     yield _case("orthogonal", (5000, 600))
     for name, dtype in itertools.product(_CORE[:3], ("float32", "bfloat16")):
         yield _case(name, _HUGE, dtype)._replace(fresh=True)
-    for interface, name in itertools.product(("jit", "vmap", "linen", "NNX"), _CORE[1::2]):
+    interfaces = ["jit", "vmap", "linen", *["NNX"] * nnx_imports()]
+    for interface, name in itertools.product(interfaces, _CORE[1::2]):
         yield from (_case(name, shape, interface=interface) for shape in (_SMALL, _MEDIUM))
     yield _case("he_normal", _SMALL, interface="linen apply")
 
@@ -68,7 +70,7 @@ def _with_jax(ours: bool, name: str, shape: Any, dtype: str, interface: str) -> 
     arguments = {
         "constant": lambda: [0.5],
         "sparse": lambda: [-(-shape[0] // 10)],
-        "masked": lambda: [jinit.he_normal(), np.tri(*shape, dtype=bool)],
+        "masked": lambda: [jinit.he_normal(), np.tri(*shape) > 0],
     }.get(name, list)()
     initializer = getattr(jinit if ours else reference, name)(*arguments)
     key, x = jax.random.key(0), jax.numpy.ones((1, shape[0]))

@@ -61,9 +61,12 @@ def _torch_loop(name: str) -> Callable[[], Any]:
     (x, y), (twin, *arguments) = job.data(), job.twin
     torch.set_flush_denormal(True)  # As XLA does. A deep model's tiny gradients would slow it down.
     make = partial(getattr(torch_models, twin), *arguments)
-    return lambda: [
-        torch_models.train(make(), x, y, job.steps, job.batch_size) for _ in range(job.runs)
-    ]
+
+    def run() -> None:
+        for _ in range(job.runs):
+            torch_models.train(make(), x, y, job.steps, job.batch_size)
+
+    return run
 
 
 def _scanned_epochs(name: str) -> Callable[[], Any]:

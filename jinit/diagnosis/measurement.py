@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import jax
@@ -17,7 +17,7 @@ from jinit.network.convolutions import compile_for_backend
 from jinit.network.layer import Layer
 from jinit.network.network import Network
 from jinit.network.program import Value
-from jinit.network.replay import can_tap, loops_of, replay
+from jinit.network.replay import can_tap, loops_of, replay, substitute
 
 _LARGEST_STACKED = 2**14  # Larger tensors gain nothing from being reduced together.
 _MASKED = -1e4  # The weakest mask in common use.
@@ -77,7 +77,9 @@ class Instrument:
         self._in_place = {
             region: x
             for region, x in self._weights.items()
-            if on_host and x.kernel_part.view.is_plain and x.kernel_part.view.size > _LARGEST_STACKED
+            if on_host
+            and x.kernel_part.view.is_plain
+            and x.kernel_part.view.size > _LARGEST_STACKED
             if net.program.leaves[x.kernel_part.leaf].dtype == np.float32
         }
         self._stacks: list[Stack] = []
@@ -103,12 +105,14 @@ class Instrument:
             for x, i in self._order
         ]
         attention = [
-            Focus(tuple(layer.name for layer in x.layers), *pair, x.scores.shape[x.axis])
+            Focus(tuple(layer.name for layer in x.layers), entropy, even, x.scores.shape[x.axis])
             for x, pairs in zip(self._attention.values(), entropies, strict=True)
-            for pair in pairs.reshape(-1, 2).tolist()
+            for entropy, even in pairs.reshape(-1, 2).tolist()
         ]
         data = [found[key][0] for key in range(len(inputs)) if key in found]
-        return Measured(self._net, layers, data, *both(self._features), attention, *_floats(losses))
+        features, at_features = both(self._features)
+        loss, blank = (None, None) if losses is None else losses.tolist()
+        return Measured(self._net, layers, data, features, at_features, attention, loss, blank)
 
     def _trace(self, leaves: list[Array], inputs: list[Array], captured: list[Any]) -> Any:
         taps = list(filter(None, dict.fromkeys([*self._taps.values(), self._features])))
@@ -121,7 +125,7 @@ class Instrument:
             return array + zero, array, None  # The gradient for `zero` is that for the array.
 
         def objective(weights: dict[int, Array], zeros: list[Array]) -> tuple[Array, Any]:
-            arguments = [weights.get(i, leaf) for i, leaf in enumerate(leaves)] + inputs
+            arguments = substitute(leaves, weights) + inputs
             extras = dict(zip(values, zeros, strict=True))
             run = replay(self._net.program, arguments, [*values, *self._attention], visit, extras)
             seen = [[run.reports[x] for x in group] for group in (values, self._attention)]
@@ -166,10 +170,6 @@ def _name(layer: Layer, number: int) -> str:
     return f"{layer.name}:{number}" if layer.site.stacked else layer.name
 
 
-def _floats(losses: np.ndarray | None) -> Sequence[float | None]:
-    return (None, None) if losses is None else losses.tolist()
-
-
 def _by_slice(layer: Layer, entries: Any) -> Any:
     slices = math.prod(loop.length for loop in layer.site.stacked)
     return entries.reshape(slices, -1, layer.shape[-1])
@@ -180,7 +180,7 @@ def _any_loss(outputs: list[Array]) -> Array:
     total, generator = jnp.zeros(()), np.random.default_rng(0)
     for x in (x for x in outputs if jnp.issubdtype(x.dtype, jnp.inexact)):
         # A short cycle of signs, so that large outputs need no large constant.
-        signs = jnp.resize(generator.choice(np.float32([-1, 1]), min(x.size, 4099)), x.shape)
+        signs = jnp.resize(generator.choice(np.array([-1, 1], "f"), min(x.size, 4099)), x.shape)
         total += jnp.sum(x.real * signs) * math.sqrt(x.shape[-1] if x.ndim else 1) / x.size
     return total
 

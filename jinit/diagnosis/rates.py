@@ -15,7 +15,7 @@ from jinit.initializers.arguments import as_count, as_scale
 from jinit.network.closures import hoist_loss
 from jinit.network.convolutions import compile_for_backend
 from jinit.network.network import Network, check_network
-from jinit.network.replay import evaluate
+from jinit.network.replay import evaluate, substitute
 from jinit.tables import Tabular, table
 
 _LOWEST_RATE, _HIGHEST_RATE = 1e-4, 3.0
@@ -92,8 +92,7 @@ def probe_rates(
         leaves, inputs, captured = data
 
         def objective(weights: dict[int, Array]) -> Array:
-            arguments = [weights.get(i, leaf) for i, leaf in enumerate(leaves)] + inputs
-            return hoisted(captured, evaluate(net.program, arguments))
+            return hoisted(captured, evaluate(net.program, substitute(leaves, weights) + inputs))
 
         value, gradients = jax.value_and_grad(objective)(weights)
         updates, state = make(rate).update(jax.tree.map(jnp.conj, gradients), state, weights)

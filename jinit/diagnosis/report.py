@@ -23,8 +23,9 @@ class LayerReport(NamedTuple):
     """One layer's statistics. Slice i of a scanned stack is named `path:i`.
 
     >>> net = jinit.trace(nn.Dense(2), x := jnp.ones((1, 4)))
-    >>> jinit.diagnose(net, jinit.init(jax.random.key(0), net, jinit.ones), x).layers[0].weight_ratio
-    0.0
+    >>> params = jinit.init(jax.random.key(0), net, jinit.ones)
+    >>> jinit.diagnose(net, params, x).layers[0].activations.mean
+    4.0
     """
 
     name: str

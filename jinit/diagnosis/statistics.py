@@ -110,7 +110,7 @@ def reduce_units(x: Any, watch: Watch) -> Sums:
 
 def summarize(reduced: Iterable[tuple[Stack, Sums]]) -> dict[Hashable, list[Summary]]:
     """One summary for each slice of each tensor."""
-    alike, found = defaultdict(list), {}
+    alike, found = defaultdict(list), dict[Hashable, list[Summary]]()
     for stack, sums in reduced:
         alike[stack.shape, stack.watch].append((stack.members, sums))
     for ((rows, _), watch), pairs in alike.items():

@@ -112,6 +112,10 @@ def is_key(value: Any) -> bool:
     )
 
 
+def default_key_impl() -> str:
+    return jax.config.jax_default_prng_impl  # type: ignore[attr-defined]
+
+
 def as_key(key: Any) -> Any:
     """Exactly one key."""
     if not is_key(key):
@@ -119,7 +123,7 @@ def as_key(key: Any) -> Any:
     if key.ndim > (key.dtype == np.uint32):
         raise ValueError(f"key must be a single key, got shape {key.shape}. Use jax.vmap for many.")
     # What a legacy key means depends on a setting that jit's cache does not see.
-    unusual = jax.config.jax_default_prng_impl != "threefry2x32"
+    unusual = default_key_impl() != "threefry2x32"
     return jax.random.wrap_key_data(key) if unusual and key.dtype == np.uint32 else key
 
 

@@ -17,6 +17,12 @@ from jinit.initializers.precision import check_fits
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Constant(Initializer):
+    """Every weight has one value. `jinit.zeros` and `jinit.ones` are used without a call.
+
+    >>> jinit.zeros(jax.random.key(0), (2,))
+    Array([0., 0.], dtype=float32)
+    """
+
     value: Any
 
     is_random = False

@@ -51,7 +51,7 @@ def _multiply_out(gaussian: Array, columns: int) -> Array:
         start = i * width
         new = columns - start - q.shape[1]
         q = jnp.pad(q, ((new, 0), (new, 0)))
-        is_new = jnp.eye(*q.shape, dtype=bool) & (jnp.arange(q.shape[1]) < new)[None]
+        is_new = jnp.eye(len(q), q.shape[1], dtype=bool) & (jnp.arange(q.shape[1]) < new)[None]
         q = jnp.where(is_new, signs[:, start:columns], q)
         q -= _matmul(v[i, start:], _matmul(t[i], _matmul(v[i, start:].conj().T, q)))
     return q

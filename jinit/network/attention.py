@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection
 from typing import NamedTuple
 
+from jinit.network.flow import PRODUCTS
 from jinit.network.layer import Layer, Role
 from jinit.network.neighbours import Neighbours
 from jinit.network.program import Op, Value, axis_before
@@ -63,9 +64,8 @@ def _weighting(graph: Neighbours, exponential: Value) -> Op | None:
             if op.output in flow.gates and op.output not in seen:
                 seen.add(op.output)
                 pending.append(op.output)
-            elif op.name in ("dot_general", "mul") and op.output not in flow.gates:
-                if flow.carriers(op):
-                    return op
+            elif op.name in PRODUCTS and op.output not in flow.gates and flow.carriers(op):
+                return op
     return None
 
 

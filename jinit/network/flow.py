@@ -18,7 +18,7 @@ _MOVES = (
     | {"reduce_sum", "reduce_max", "reduce_window_sum", "reduce_window_max", "scatter-add"}
     | {"carry_in", "carry_out", "slice_in", "stack_out", "dynamic_update_slice", "scatter"}
 )
-_PRODUCTS = frozenset({"mul", "dot_general"})
+PRODUCTS = frozenset({"mul", "dot_general"})
 
 
 class Flow:
@@ -71,7 +71,7 @@ class Flow:
             return [x for x in signals if x is not op.inputs[0]]
         if op.name == "dot_general" and len(signals) < 2:
             return []
-        if op.name in _PRODUCTS or (op.name == "div" and signals[:1] == op.inputs[:1]):
+        if op.name in PRODUCTS or (op.name == "div" and signals[:1] == op.inputs[:1]):
             carried = [x for x in signals if x not in self.gates] or signals[:1]
             return carried if len(carried) == 1 else []
         return []

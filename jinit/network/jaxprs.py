@@ -1,4 +1,4 @@
-"""Everything that touches a jaxpr. `jax.extend` promises no compatibility, so only this file does."""
+"""All that touches a jaxpr. `jax.extend` promises no compatibility, so only this file does."""
 
 import functools
 import itertools
@@ -30,7 +30,7 @@ def flatten(jaxpr: Any, leaves: int) -> Program:
 
 def constant_outputs(jaxpr: Any) -> dict[int, Any]:
     """The outputs that are one number repeated, by position. They need no compilation."""
-    numbers = {}
+    numbers: dict[Any, Any] = {}
 
     def number(atom: Any) -> Any:
         return atom.val if isinstance(atom, core.Literal) else numbers.get(atom)
@@ -60,7 +60,12 @@ def without_constants(jaxpr: Any) -> tuple[Hashable, Callable[..., Sequence[Any]
 
     def describe(value: Value) -> Hashable:
         is_inner = value.constant is not None and id(value.constant) not in outer
-        return value.index, value.shape, value.dtype, is_inner and as_numbers(value.constant).tobytes()
+        return (
+            value.index,
+            value.shape,
+            value.dtype,
+            is_inner and as_numbers(value.constant).tobytes(),
+        )
 
     ops = [(op.name, repr(op.params), *map(describe, op.inputs)) for op in program.ops]
     loops = {(x.length, x.reverse): None for op in program.ops for x in op.loops}

@@ -92,7 +92,9 @@ def _split(
             "dense": (inputs if joined.axis is not None else view.shape[-2], outputs),
             "conv": (_ratio(inputs * taps, use.dilation), _ratio(outputs * taps, use.stride)),
         }.get(use.kind, (1, 1))
-        bias = result.bias and _bias_part(result.bias, columns, units, position, len(pieces))
+        bias = None
+        if result.bias:
+            bias = _bias_part(result.bias, columns, units, position, len(pieces))
         end = blocks.get(columns, result.output)
         stack = (*weight.stack, *(real(weight.view.axes[axis]) for axis in use.experts))
         layout = result.layout, result.grouped, columns

@@ -17,7 +17,7 @@ def names_leaf(pattern: str, path: str) -> bool:
 
 def no_match(pattern: str, paths: Iterable[str]) -> str:
     """A sentence about a pattern that matches nothing, with the paths nearest to it."""
-    count, runs = len(pattern.split("/")), {}
+    count, runs = len(pattern.split("/")), dict[str, None]()
     for path in paths:
         parts = path.split("/")
         for start in range(max(1, len(parts) - count + 1)):

@@ -36,7 +36,7 @@ def replay(
     def run(
         steps: Sequence[Op | Loop], known: MutableMapping[Value, Any], extras: Any, state: Any
     ) -> tuple[dict[int, Any], Any]:
-        reports = {}
+        reports: dict[int, Any] = {}
         for step in steps:
             if isinstance(step, Loop):
                 inner, state = run_loop(step, known, extras, state)
@@ -83,6 +83,11 @@ def replay(
 def evaluate(program: Program, arguments: Sequence[Any]) -> list[Array]:
     """The program's outputs."""
     return replay(program, arguments, (), lambda value, array, *rest: (array, *rest)).outputs
+
+
+def substitute(leaves: Sequence[Array], weights: Mapping[int, Array]) -> list[Array]:
+    """The leaves, with those at these positions replaced."""
+    return [weights.get(position, leaf) for position, leaf in enumerate(leaves)]
 
 
 def loops_of(value: Value) -> tuple[Loop, ...]:

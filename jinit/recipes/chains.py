@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -40,7 +40,7 @@ class Link(NamedTuple):
             rows = inputs // (1 + self.paired_inputs)
             factor *= (2 - self.paired_inputs) / abs(_odd_slope(self.source.activation))
         factor *= max(1, outputs // (1 + self.paired_outputs) / rows) ** 0.5
-        sides = {"inputs": self.paired_inputs, "outputs": self.paired_outputs}
+        sides: dict[str, Any] = {"inputs": self.paired_inputs, "outputs": self.paired_outputs}
         choice = mirrored(float(f"{factor:.6g}"), **sides, centred=self.source is not None)
         if self.source and self.paired_inputs:
             return dataclasses.replace(choice, positions=inputs // self.source.shape[-1])  # type: ignore[call-arg]
@@ -78,7 +78,7 @@ def _odd_slope(f: Activation | None) -> float:
 
 
 def _needs_pairs(layer: Layer) -> bool:
-    """Pairs cancel an activation's even part, at the price of half the width. elu's is too small."""
+    """Pairs cancel an activation's even part, at the price of half the width, if it is large."""
     if layer.activation is None or layer.shape[-1] < 2:
         return False
     left, right = layer.activation(np.array([-1.0, 1.0]))

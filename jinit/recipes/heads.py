@@ -38,7 +38,8 @@ def policy(
             have one output.
 
     >>> net = jinit.trace(nn.Dense(1), jnp.ones((1, 4)))
-    >>> jinit.init(jax.random.key(0), net, jinit.recipes.policy(expected_return=5))["params"]["bias"]
+    >>> recipe = jinit.recipes.policy(expected_return=5)
+    >>> jinit.init(jax.random.key(0), net, recipe)["params"]["bias"]
     Array([5.], dtype=float32)
     """
     heads = require(with_role(net, "head"), "recipes.policy()", "head")

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax import Array, numpy as jnp
 
-from jinit.initializers.arguments import as_key
+from jinit.initializers.arguments import as_key, default_key_impl
 from jinit.initializers.constants import Constant
 from jinit.initializers.sampling import one_program_for_all_shapes
 from jinit.network import jaxprs
@@ -83,7 +83,7 @@ def init(
 
 def _key_for(key: Array, path: str) -> Array:
     """The key's bits, flipped by a hash of the path. Unlike `fold_in`, it compiles nothing."""
-    data = jax.random.key_data(key)
+    data: Any = jax.random.key_data(key)
     words = np.frombuffer(hashlib.blake2b(path.encode()).digest(), "<u4")[: data.size]
     data = data if isinstance(data, jax.core.Tracer) else np.asarray(data)
     return jax.random.wrap_key_data(data ^ words, impl=jax.random.key_impl(key))
@@ -124,5 +124,5 @@ def _own_values(
 def _as_default_key(key: Array) -> Array:
     """The kind of key with which the model's own init was traced."""
     key = jax.random.wrap_key_data(key) if key.dtype == np.uint32 else key
-    same = jax.random.key_impl(key) == jax.config.jax_default_prng_impl
+    same = jax.random.key_impl(key) == default_key_impl()
     return key if same else jax.random.key(jax.random.bits(key, (), np.uint32))

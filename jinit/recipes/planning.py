@@ -69,7 +69,7 @@ class Plan(Tabular, Mapping[str, list[Assignment]]):
         return len(self.assignments)
 
     def sections(self) -> Iterator[Any]:
-        rows = []
+        rows: list[tuple[object, ...]] = []
         for path, found in self.items():
             for x in found:
                 ties = ", ".join(dict.fromkeys(x.ties))

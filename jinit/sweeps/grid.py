@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 from jinit.initializers.arguments import as_count, as_scale, check_choice
 from jinit.sweeps import fingerprints
 from jinit.sweeps.checkpoints import Checkpoints
-from jinit.sweeps.data import Split, as_split
+from jinit.sweeps.data import as_split
 from jinit.sweeps.models import Model
 from jinit.sweeps.objectives import Measure, measures
 from jinit.sweeps.placement import Strategy
@@ -21,7 +21,7 @@ from jinit.sweeps.result import SweepResult
 from jinit.sweeps.schedule import make_schedule
 
 if TYPE_CHECKING:
-    from jinit.sweeps.training import Optimizer, Trainer
+    from jinit.sweeps.training import Optimizer
 
 _MOST_RUNS = 1_000_000
 
@@ -138,9 +138,13 @@ def sweep(
     ]
     checkpoints = None
     if checkpoint_dir is not None:
-        grid = {"optimizer names": list(optimizers), "learning_rates": rates, "seeds": seeds}
+        grid: dict[str, Any] = {
+            "optimizer names": list(optimizers),
+            "learning_rates": rates,
+            "seeds": seeds,
+        }
         grid |= {"batch_size": schedule.batch_size, "length or evaluations": schedule.evaluations}
-        computed = _describe(trainers, list(inits), seeds[0], leaves, batch, outputs)
+        computed = fingerprints.of_sweep(trainers, list(inits), seeds[0], leaves, batch, outputs)
         data = fingerprints.of_arrays(jax.tree.leaves(splits))
         checkpoints = Checkpoints(checkpoint_dir, {**grid, **computed, "data": data})
     saved = checkpoints.load() if checkpoints else {}
@@ -201,31 +205,3 @@ def _marked(history: np.ndarray, names: Sequence[str]) -> np.ndarray:
     broken[:, 1:] |= ~np.isfinite(history[:, 1:, names.index("train_loss")])
     blank = [0.0 if name == "test_accuracy" else np.nan for name in names]
     return np.where(np.logical_or.accumulate(broken, axis=1)[..., None], blank, history)
-
-
-def _describe(
-    trainers: Sequence["Trainer"],
-    inits: list[str],
-    seed: int,
-    leaves: Any,
-    batch: Split,
-    outputs: Any,
-) -> dict[str, Any]:
-    """What the functions in a sweep compute."""
-    first, key, of = trainers[0], jax.random.key(seed), fingerprints.of_function
-    model, params = first.model, first.model.trainable_tree(leaves)
-
-    def update(trainer: "Trainer", params: Any) -> Any:
-        state = trainer.start(model.merge(params, leaves), np.int32(0), np.int32(0))
-        return trainer.update(state, params, params, np.float32(0), lambda _: np.float32(0))
-
-    return {
-        "inits": {name: fingerprints.of_weights(model.start(name, key)) for name in inits},
-        "model": [
-            of(lambda *a, t=t: model.apply(*a, t), leaves, key, batch.inputs) for t in (True, False)
-        ],
-        "optimizer": [of(lambda params, t=t: update(t, params), params) for t in trainers],
-        "loss or metrics": [[k, of(f, outputs, batch.targets)] for k, f in first.measures.items()],
-        "augment": first.augment and of(first.augment, key, *batch.inputs),
-        "compute_dtype": first.compute_dtype and np.dtype(first.compute_dtype).name,
-    }

@@ -68,7 +68,7 @@ class Model:
     def start(self, name: str, key: Array) -> list[Array]:
         """One start's leaves. Keys among them are reseeded, so that dropout varies by seed."""
         values = self._held | Flat.of(self._starts[name](key)).by_path()
-        leaves = []
+        leaves: list[Array] = []
         for path, wanted in zip(self.template.paths, self.template.arrays, strict=True):
             leaf = values.get(path)
             if leaf is None or (leaf.shape, _dtype(leaf)) != (wanted.shape, wanted.dtype):

@@ -41,7 +41,7 @@ class Placement:
             return jax.tree.map(lambda x: x[None], result)
 
         if len(self.devices) > 1:
-            specs = {"in_specs": (P("runs"), P()), "out_specs": P("runs")}
+            specs: dict[str, Any] = {"in_specs": (P("runs"), P()), "out_specs": P("runs")}
             local = jax.shard_map(local, mesh=self.sharding().mesh, check_vma=False, **specs)
         return lambda *arguments: local(arguments[:per_run], arguments[per_run:])
 

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 def plot_curves(result: Any, metrics: Sequence[str], log_steps: bool) -> "Figure":
-    """One column for each metric, one row for each optimizer and rate, one colour for each start."""
+    """A column for each metric, a row for each optimizer and rate, a colour for each start."""
     for metric in metrics:
         check_choice("metric", metric, result.metrics)
     rows = list(dict.fromkeys(index[1:] for index, _ in result.settings()))

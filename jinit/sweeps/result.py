@@ -92,7 +92,7 @@ class SweepResult(Tabular):
                 metrics = {
                     k: np.array(v, float).reshape(shape) for k, v in record["metrics"].items()
                 }
-                return cls(**fields | {"metrics": metrics})
+                return dataclasses.replace(cls(**fields), metrics=metrics)
         except (ValueError, KeyError, TypeError) as error:
             raise ValueError(
                 f"{path} is not a whole JSON file from SweepResult.save: {error!r}."

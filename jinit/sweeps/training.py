@@ -38,7 +38,7 @@ class Trainer:
     augment: Callable[..., Any] | None = None
     compute_dtype: Any = None
 
-    def start(self, leaves: list[Array], seed: Array, rate: Array) -> State:
+    def start(self, leaves: list[Array], seed: Any, rate: Any) -> State:
         params = self.model.trainable_tree(leaves)
         optimizer = self._at_rate(rate, lambda transformation: transformation.init(params))
         zero, count = jnp.zeros((), jnp.float32), jnp.zeros((), jnp.int32)
@@ -74,10 +74,10 @@ class Trainer:
         loss = loss.astype(jnp.float32)
         change = jnp.where(state.step > 0, jnp.abs(loss - state.last_loss), 0)
         totals = state.totals + jnp.stack([loss, change])
-        return State(*new, scale, state.seed, state.rate, state.step + 1, loss, totals)
+        return State(new[0], new[1], scale, state.seed, state.rate, state.step + 1, loss, totals)
 
     def update(self, state: State, params: Any, grads: Any, loss: Any, loss_at: Any) -> Any:
-        """The optimizer's updates and its new state. Line searches and plateaus get their extras."""
+        """The optimizer's updates and new state. Line searches and plateaus get their extras."""
         grads = jax.tree.map(jnp.conj, grads)
         extras = {"value": loss, "grad": grads, "value_fn": loss_at}
         return self._at_rate(

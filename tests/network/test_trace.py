@@ -21,10 +21,14 @@ def experts(self, x):
         (zoo.module(experts), (8, 64, 64), (64, 32)),
         (nn.DenseGeneral(32, batch_dims=(0,)), (8, 64, 64), (64, 32)),
         (nn.ConvTranspose(16, (4, 4), (2, 2), padding="CIRCULAR"), (4, 8, 8, 64), (256, 256)),
-        (nn.ConvTranspose(16, (4, 4), transpose_kernel=True, padding="CIRCULAR"), (4, 8, 8, 64), (1024, 256)),
+        (
+            nn.ConvTranspose(16, (4, 4), transpose_kernel=True, padding="CIRCULAR"),
+            (4, 8, 8, 64),
+            (1024, 256),
+        ),
         (nn.Conv(256, (3, 3), feature_group_count=256, padding="CIRCULAR"), (4, 8, 8, 256), (9, 9)),
     ],
-)  # fmt: skip
+)
 def test_true_fans_keep_a_unit_signal(model, shape, fans, key):
     x = jax.random.normal(key, shape)
     net = jinit.trace(model, x)

@@ -49,13 +49,46 @@ LSTM = zoo.module(lambda _, x: nn.RNN(nn.LSTMCell(128))(x))
     ("model", "shape", "name", "args", "pairs"),
     [
         (nn.Dense(1024), (1, 32), "Linear", (32, 1024), {"kernel": "weight", "bias": "bias"}),
-        (nn.Conv(512, (3, 3), feature_group_count=4), IMAGE, "Conv2d", (32, 512, 3, 1, 0, 1, 4), {"kernel": "weight", "bias": "bias"}),
-        (nn.ConvTranspose(128, (4, 4), (2, 2)), IMAGE, "ConvTranspose2d", (32, 128, 4, 2), {"kernel": "weight", "bias": "bias"}),
-        (nn.MultiHeadAttention(4), SEQUENCE, "MultiheadAttention", (64, 4), {"query/kernel": "in_proj_weight", "value/bias": "in_proj_bias", "out/kernel": "out_proj.weight", "out/bias": "out_proj.bias"}),
-        (LSTM, SEQUENCE, "LSTM", (64, 128), {"LSTMCell_0/ii/kernel": "weight_ih_l0", "LSTMCell_0/hf/kernel": "weight_hh_l0", "LSTMCell_0/hf/bias": "bias_hh_l0"}),
+        (
+            nn.Conv(512, (3, 3), feature_group_count=4),
+            IMAGE,
+            "Conv2d",
+            (32, 512, 3, 1, 0, 1, 4),
+            {"kernel": "weight", "bias": "bias"},
+        ),
+        (
+            nn.ConvTranspose(128, (4, 4), (2, 2)),
+            IMAGE,
+            "ConvTranspose2d",
+            (32, 128, 4, 2),
+            {"kernel": "weight", "bias": "bias"},
+        ),
+        (
+            nn.MultiHeadAttention(4),
+            SEQUENCE,
+            "MultiheadAttention",
+            (64, 4),
+            {
+                "query/kernel": "in_proj_weight",
+                "value/bias": "in_proj_bias",
+                "out/kernel": "out_proj.weight",
+                "out/bias": "out_proj.bias",
+            },
+        ),
+        (
+            LSTM,
+            SEQUENCE,
+            "LSTM",
+            (64, 128),
+            {
+                "LSTMCell_0/ii/kernel": "weight_ih_l0",
+                "LSTMCell_0/hf/kernel": "weight_hh_l0",
+                "LSTMCell_0/hf/bias": "bias_hh_l0",
+            },
+        ),
         (nn.Embed(64, 64), (3,), "Embedding", (64, 64), {"embedding": "weight"}),
     ],
-)  # fmt: skip
+)
 def test_pytorch_layers(model, shape, name, args, pairs, torch):
     ours = leaves(model, shape, recipes.pytorch(), int if name == "Embedding" else float)
     theirs = getattr(torch.nn, name)(*args).state_dict()
@@ -99,16 +132,24 @@ KERNEL = (3, 3, 32, 96)
     [
         (jinit.uniform(minval=-1, maxval=2), "uniform_", (-1, 2)),
         (jinit.normal(0.5, mean=1), "normal_", (1, 0.5)),
-        (jinit.truncated_normal(0.5, lower=-0.4 / 0.5, upper=1 / 0.5), "trunc_normal_", (0, 0.5, -0.4, 1)),
+        (
+            jinit.truncated_normal(0.5, lower=-0.4 / 0.5, upper=1 / 0.5),
+            "trunc_normal_",
+            (0, 0.5, -0.4, 1),
+        ),
         (jinit.xavier_uniform(gain=2), "xavier_uniform_", (2,)),
         (jinit.xavier_normal(gain=2, truncated=False), "xavier_normal_", (2,)),
         (jinit.he_uniform(negative_slope=0.5), "kaiming_uniform_", (0.5,)),
         (jinit.classic_uniform(), "kaiming_uniform_", (5**0.5,)),
         (jinit.he_normal(mode="fan_out", truncated=False), "kaiming_normal_", (0, "fan_out")),
-        (jinit.lecun_normal(gain=jinit.pytorch_gain("tanh"), truncated=False), "kaiming_normal_", (0, "fan_in", "tanh")),
+        (
+            jinit.lecun_normal(gain=jinit.pytorch_gain("tanh"), truncated=False),
+            "kaiming_normal_",
+            (0, "fan_in", "tanh"),
+        ),
         (jinit.orthogonal(2), "orthogonal_", (2,)),
     ],
-)  # fmt: skip
+)
 def test_pytorch_equivalents(ours, name, args, torch, key):
     theirs = getattr(torch.nn.init, name)(torch.empty(KERNEL[::-1]), *args)
     assert_same_law(ours(key, KERNEL), theirs)
@@ -121,7 +162,7 @@ def test_pytorch_structured_equivalents(torch, key):
         jinit.identity()(key, (3, 5)), torch.nn.init.eye_(torch.empty(5, 3)).T
     )
     theirs = torch.nn.init.sparse_(torch.empty(200, 100), 0.9, 0.01).T
-    ours = jinit.sparse(20, 0.01)(key, (200, 100)).T  # PyTorch counts for each input.
+    ours = jinit.sparse(20, 0.01, in_axis=-1, out_axis=-2)(key, (100, 200))
     np.testing.assert_array_equal((ours != 0).sum(1), (theirs != 0).sum(1))
     assert_same_law(ours[ours != 0], theirs[theirs != 0])
 
@@ -132,12 +173,23 @@ def test_pytorch_structured_equivalents(torch, key):
         (jinit.uniform(minval=-0.05, maxval=0.05), "RandomUniform", ()),
         (jinit.normal(0.05), "RandomNormal", ()),
         (jinit.truncated_normal(0.05), "TruncatedNormal", ()),
-        (jinit.variance_scaling(3, "fan_avg", "normal"), "VarianceScaling", (3, "fan_avg", "untruncated_normal")),
-        (jinit.variance_scaling(3, "fan_out", "truncated_normal"), "VarianceScaling", (3, "fan_out", "normal")),
+        (
+            jinit.variance_scaling(3, "fan_avg", "normal"),
+            "VarianceScaling",
+            (3, "fan_avg", "untruncated_normal"),
+        ),
+        (
+            jinit.variance_scaling(3, "fan_out", "truncated_normal"),
+            "VarianceScaling",
+            (3, "fan_out", "normal"),
+        ),
         (jinit.orthogonal(2), "Orthogonal", (2,)),
-        *((getattr(jinit, f"{author}_{law}")(), f"{author.title()}{law.title()}", ())
-          for author in ("glorot", "he", "lecun") for law in ("normal", "uniform")),
+        *(
+            (getattr(jinit, f"{author}_{law}")(), f"{author.title()}{law.title()}", ())
+            for author in ("glorot", "he", "lecun")
+            for law in ("normal", "uniform")
+        ),
     ],
-)  # fmt: skip
+)
 def test_keras_equivalents(ours, name, args, keras, key):
     assert_same_law(ours(key, KERNEL), getattr(keras.initializers, name)(*args)(KERNEL))

@@ -1,0 +1,74 @@
+"""What GradInit minimizes, as functions of the logarithms of the tensors' scales."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array, numpy as jnp
+
+from jinit.calibration.regions import rescale
+from jinit.network.layer import Part
+from jinit.network.network import Bound
+from jinit.network.replay import evaluate, substitute
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class FirstStep:
+    """A model's first optimizer step. A batch is `(inputs, targets)`."""
+
+    bound: Bound
+    loss: Callable[[Any, Any], Array]
+    is_sgd: bool
+    rate: float
+    gamma: float
+
+    @functools.cached_property
+    def parts(self) -> dict[str, Part]:
+        """Each weight and bias once, by name."""
+        return dict(
+            {
+                part.region: (f"{path}{layer.name.removeprefix(layer.path)}", part)
+                for layer in self.bound.net.layers
+                for path, part in ((layer.path, layer.kernel_part), (layer.bias, layer.bias_part))
+                if part
+            }.values()
+        )
+
+    @property
+    def edges(self) -> np.ndarray:
+        """Where each part's scales end in the vector of all. A stack has one for each slice."""
+        return np.cumsum([part.view.shape[0] for part in self.parts.values()])
+
+    def scaled(self, logs: Array, leaves: list[Array]) -> list[Array]:
+        factors = jnp.split(jnp.exp(logs), self.edges[:-1].tolist())
+        return rescale(leaves, zip(self.parts.values(), factors, strict=True))
+
+    def log_norm(self, logs: Array, leaves: list[Array], batch: Any) -> tuple[Array, Any]:
+        """Of the gradient. Also gives the loss and the gradient."""
+        leaves = self.scaled(logs, leaves)
+        weights = {i: leaves[i] for i in self.bound.net.analysis.trainable}
+        loss, grads = jax.value_and_grad(self._loss)(weights, leaves, batch)
+        flat = jnp.concatenate([x.ravel().astype(float) for x in grads.values()])
+        # Scaled by the largest entry, so that squares neither overflow nor underflow.
+        largest = jnp.maximum(jax.lax.stop_gradient(jnp.abs(flat).max()), 1e-37)
+        norm = jnp.linalg.norm(flat / largest, 2 if self.is_sgd else 1)
+        return jnp.log(largest) + jnp.log(jnp.maximum(norm, 1)), (loss, grads)
+
+    def loss_after(
+        self, logs: Array, leaves: list[Array], batch: Any, grads: dict[int, Array], log_norm: Array
+    ) -> Array:
+        """After one step along a gradient that is taken as given."""
+        leaves, moved = self.scaled(logs, leaves), {}
+        for i, grad in grads.items():
+            direction = self.gamma * grad * jnp.exp(-log_norm) if self.is_sgd else jnp.sign(grad)
+            moved[i] = leaves[i] - (self.rate * direction).astype(grad.dtype)
+        return self._loss(moved, leaves, batch)
+
+    def _loss(self, weights: dict[int, Array], leaves: list[Array], batch: Any) -> Array:
+        net, inputs = self.bound.net, jax.tree.leaves(batch[0])
+        keywords = self.bound.inputs[len(inputs) :]
+        outputs = evaluate(net.program, substitute(leaves, weights) + inputs + keywords)
+        return jnp.mean(self.loss(jax.tree.unflatten(net.output_tree, outputs), batch[1]))
