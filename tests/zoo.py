@@ -160,6 +160,12 @@ def scanned_mlp(length=4, width=32, activation=nn.relu):
 
 
 @module
+def scan_first(self, x):
+    kernels = self.param("kernels", nn.initializers.lecun_normal(), (20, 32, 32))
+    return nn.Dense(10)(jax.lax.scan(lambda x, w: (nn.relu(x @ w), None), x, kernels)[0])
+
+
+@module
 def mixture(self, x):
     x = nn.Dense(64)(x)
     shares = nn.softmax(nn.Dense(8)(x))
@@ -191,6 +197,7 @@ ALL = {
     "gpt": (gpt(), [np.arange(80).reshape(16, 5)]),
     "scanned transformer": (scanned_transformer, [_noise(*SEQUENCES[1:])]),
     "scanned mlp": (scanned_mlp(), [_noise(12)]),
+    "scan first": (scan_first, [_noise(32)]),
     "mixture": (mixture, [_noise(12)]),
     "lstm": (recurrent(nn.OptimizedLSTMCell), [_noise(*SEQUENCES[1:])]),
     "gru": (recurrent(nn.GRUCell), [_noise(*SEQUENCES[1:])]),

@@ -5,6 +5,7 @@ from typing import get_args
 from jinit.diagnosis import gradient_checks, signal_checks, weight_checks
 from jinit.diagnosis.finding import Code, Finding
 from jinit.diagnosis.measurement import Measured
+from jinit.network.network import Network
 
 _CHECKS = (
     signal_checks.non_finite,
@@ -24,8 +25,8 @@ _CHECKS = (
 )
 
 _GRADIENTS: set[Code] = {"vanishing-gradient", "exploding-gradient", "no-gradient"}
-_SYMPTOMS: set[Code] = _GRADIENTS | {"exploding-signal", "vanishing-signal", "dead-units"}
-_SYMPTOMS |= {"saturated", "initial-loss"}
+_SCALE: set[Code] = {"exploding-signal", "vanishing-signal", "saturated", "initial-loss"}
+_SYMPTOMS: set[Code] = _GRADIENTS | _SCALE | {"dead-units"}
 
 # What each cause can explain. An earlier cause has the first claim.
 _EXPLAINS: dict[Code, set[Code]] = {
@@ -49,6 +50,10 @@ def find(measured: Measured) -> tuple[Finding, ...]:
         x.weights.rms or x.weight_gradients.rms for x in measured.layers if x.layer.is_kernel
     ):
         findings.pop("symmetric", None)  # Where nothing moves, symmetry is beside the point.
+    if measured.input_rms == 0:  # Then nothing else can be judged.
+        return (findings["unnormalized-input"],)
+    if _uses_running_statistics(measured.net):
+        findings |= {code: _only_in_evaluation(findings[code]) for code in _SCALE & findings.keys()}
     for code, explained in _EXPLAINS.items():
         if cause := findings.get(code):
             effects = [findings.pop(other) for other in list(findings) if other in explained]
@@ -61,3 +66,16 @@ def find(measured: Measured) -> tuple[Finding, ...]:
     return tuple(
         sorted(findings.values(), key=lambda x: (x.severity != "error", order.index(x.code)))
     )
+
+
+def _uses_running_statistics(net: Network) -> bool:
+    trainable = set(net.analysis.trainable)
+    others = (x for i, x in enumerate(net.program.leaves) if i not in trainable)
+    reads_others = any(x.consumers and x.dtype.kind in "fV" for x in others if x.shape)
+    return reads_others and any(layer.norm == "batch" for layer in net.layers)
+
+
+def _only_in_evaluation(finding: Finding) -> Finding:
+    message = f"{finding.message} But batch norm is in evaluation mode, and training would differ."
+    fix = "net = jinit.trace(model, x, train=True)  # Or however the model enters training."
+    return finding._replace(severity="advice", message=message, fix=fix)

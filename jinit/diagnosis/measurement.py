@@ -1,5 +1,7 @@
 """One forward and backward pass, reduced to summaries of every layer."""
 
+import dataclasses
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Hashable
@@ -16,7 +18,7 @@ from jinit.network.closures import Loss
 from jinit.network.convolutions import compile_for_backend
 from jinit.network.layer import Layer
 from jinit.network.network import Network
-from jinit.network.program import Value
+from jinit.network.program import Value, origin
 from jinit.network.replay import can_tap, loops_of, replay, substitute
 
 _LARGEST_STACKED = 2**14  # Larger tensors gain nothing from being reduced together.
@@ -43,7 +45,8 @@ class Focus(NamedTuple):
     keys: int
 
 
-class Measured(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Measured:
     net: Network
     layers: list[Observed]
     inputs: list[Summary]
@@ -54,6 +57,17 @@ class Measured(NamedTuple):
     loss: float | None
     blank_loss: float | None
     """The loss if all outputs were equal, which is ln(classes) for a classifier."""
+
+    @functools.cached_property
+    def input_readers(self) -> list[Observed]:
+        """The kernels that read the first input as it is. Others are often times or masks."""
+        first = self.net.program.inputs[:1] if self.inputs else []
+        return [x for x in self.layers if x.layer.is_kernel and origin(x.layer.site.input) in first]
+
+    @property
+    def input_rms(self) -> float:
+        """Taken as 1 if the model prepares its input itself."""
+        return self.inputs[0].rms if self.input_readers else 1.0
 
     @property
     def has_variety(self) -> bool:

@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _MOST_LABELS = 12
+_GRID = np.linspace(-4.05, 4.05, 82)
+_CELLS = {"aspect": "auto", "interpolation": "nearest"}
 
 
 def plot_depth(report: Any) -> "Figure":
@@ -35,19 +37,13 @@ def plot_depth(report: Any) -> "Figure":
 def plot_histograms(report: Any) -> "Figure":
     tensors = "weights", "activations", "weight_gradients"
     figure, (axes,) = new_figure(1, len(tensors), height=4.2)
+    extent = -0.5, len(report.layers) - 0.5, _GRID[0], _GRID[-1]
     for axis, tensor in zip(axes, tensors, strict=True):
-        for position, layer in enumerate(report.layers):
-            if (x := getattr(layer, tensor)) and x.histogram.counts.any() and np.isfinite(x.rms):
-                # In units of the layer's own size, which can differ by many powers of ten.
-                edges = x.histogram.edges / (x.rms or 1)
-                reach = 0.45 * np.sqrt(x.histogram.counts / x.histogram.counts.max())
-                outline = (
-                    np.repeat(edges, 2)[1:-1],
-                    *(position + s * np.repeat(reach, 2) for s in (-1, 1)),
-                )
-                axis.fill_betweenx(*outline, color="C0", linewidth=0)
-        axis.set(title=tensor.replace("_", " "), ylabel="value / the layer's rms", ylim=(-5, 5))
+        columns = np.transpose([_density(getattr(layer, tensor)) for layer in report.layers])
+        image = axis.imshow(columns, "Blues", extent=extent, origin="lower", vmin=0, vmax=1, **_CELLS)
+        axis.set(title=tensor.replace("_", " "), ylabel="value / the layer's rms")
         _name_layers(axis.xaxis, report)
+    figure.colorbar(image, label="√(count / the layer's largest count)")
     return figure
 
 
@@ -68,13 +64,22 @@ def plot_gradients(reports: Mapping[int, Any] | Sequence[Any]) -> "Figure":
     stds = np.transpose([_stds(report, "weight_gradients") for report in by_step.values()])
     figure, ((axis,),) = new_figure(1, 1, height=4.2)
     scale = require("matplotlib.colors", "plot").LogNorm() if np.isfinite(stds).any() else None
-    image = axis.imshow(stds, norm=scale, aspect="auto", interpolation="nearest")
+    image = axis.imshow(stds, norm=scale, **_CELLS)
     figure.colorbar(image, label="std of the weight gradient (white: zero)")
     marks = _marks(len(by_step), most=8)
     axis.set_xticks(marks, np.array(list(by_step))[marks])
     axis.set_xlabel("step")
     _name_layers(axis.yaxis, next(iter(by_step.values())))
     return figure
+
+
+def _density(x: Any) -> np.ndarray:
+    """In units of the layer's own size, because sizes can differ by many powers of ten."""
+    if x is None or not np.isfinite(x.rms):
+        return np.zeros(len(_GRID) - 1)
+    below = np.concatenate([[0], x.histogram.counts.cumsum()])
+    counts = np.diff(np.interp(_GRID * (x.rms or 1), x.histogram.edges, below))
+    return np.sqrt(counts / (counts.max() or 1))
 
 
 def _stds(report: Any, tensor: str) -> np.ndarray:

@@ -35,23 +35,19 @@ def non_finite(measured: Measured) -> Iterator[Finding]:
 
 
 def unnormalized_input(measured: Measured) -> Iterator[Finding]:
-    """Only the first input is judged: the others are often times, masks or positions."""
-    readers = [x for x in measured.layers if x.layer.is_kernel and x.layer.depth == 1]
-    is_normalized = measured.layers[0].layer.kind in ("norm", "embedding")
-    if not (measured.inputs and readers) or is_normalized or not (rms := measured.inputs[0].rms):
+    if not (readers := measured.input_readers):
         return
-    mean, std, _ = measured.inputs[0].statistics
+    (mean, std, _), rms = measured.inputs[0].statistics, measured.input_rms
     if not 0.03 < rms < 5 or abs(mean) > 3 * std > 0:
         message = f"The input has mean {mean:.3g} and std {std:.3g}, but starts assume 0 and 1."
-        yield found(
-            "unnormalized-input", False, readers, rms, message, "x = (x - x.mean()) / x.std()"
-        )
+        fix = "x = (x - x.mean()) / x.std()" if std else "x = ...  # A batch of real data."
+        yield found("unnormalized-input", rms == 0, readers, rms, message, fix)
 
 
 def exploding_signal(measured: Measured) -> Iterator[Finding]:
     if measured.features is None:
         return
-    sizes, scale = _sizes(measured), max(1.0, _input_rms(measured))
+    sizes, scale = _sizes(measured), max(1.0, measured.input_rms)
     final = measured.features.rms
     if not math.isfinite(final):  # An overflow, if large values came first.
         final = max((rms for _, rms in sizes if math.isfinite(rms)), default=0.0)
@@ -65,7 +61,7 @@ def exploding_signal(measured: Measured) -> Iterator[Finding]:
 def vanishing_signal(measured: Measured) -> Iterator[Finding]:
     if (features := measured.features) is None:
         return
-    scale = min(1.0, _input_rms(measured))
+    scale = min(1.0, measured.input_rms)
     trunk = [(x, rms) for x, rms in _sizes(measured) if not x.layer.branch_depth]
     small = [(x, rms) for x, rms in trunk if rms < scale * _SMALL_SIGNAL[0]]
     # A signal that is exactly zero has underflowed only if it was tiny first.
@@ -136,10 +132,11 @@ def attention_saturated(measured: Measured) -> Iterator[Finding]:
 
 def initial_loss(measured: Measured) -> Iterator[Finding]:
     loss, blank = measured.loss, measured.blank_loss
-    if loss is not None and blank is not None and loss > _LOSS[0] * blank > 0:
+    # A blank loss near zero says only that the targets are small.
+    if loss is not None and blank is not None and loss > _LOSS[0] * max(blank, 1):
         message = f"The loss is {loss:.3g}, but outputs that say nothing would get {blank:.3g}."
         heads = [x for x in measured.layers if x.layer.role == "head"] or measured.layers[-1:]
-        yield found("initial-loss", loss > _LOSS[1] * blank, heads, loss, message, restart())
+        yield found("initial-loss", loss > _LOSS[1] * max(blank, 1), heads, loss, message, restart())
 
 
 def _sizes(measured: Measured) -> list[tuple[Observed, float]]:
@@ -147,15 +144,11 @@ def _sizes(measured: Measured) -> list[tuple[Observed, float]]:
     return [(x, x.activations.rms) for x in hidden if x.activations]
 
 
-def _input_rms(measured: Measured) -> float:
-    return measured.inputs[0].rms if measured.inputs else 1.0
-
-
 def _rate(measured: Measured, final: float) -> str:
     depth = max(
         x.layer.depth for x in measured.layers if x.layer.role != "head" or x is measured.layers[0]
     )
-    if depth < 3 or not (start := _input_rms(measured)):
+    if depth < 3 or not (start := measured.input_rms):
         return ""
     return (
         f": each of {depth} layers multiplies its variance by {(final / start) ** (2 / depth):.2g}"

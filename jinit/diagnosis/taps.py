@@ -65,8 +65,8 @@ def in_execution_order(layers: Sequence[Layer]) -> list[tuple[Layer, int]]:
 
 
 def as_real(array: Array) -> Array:
-    """In 32 bits or more. Complex entries count by their modulus."""
-    array = jnp.abs(array) if jnp.iscomplexobj(array) else array
+    """In 32 bits or more. A complex entry's parts are added, which keeps its variance."""
+    array = array.real + array.imag if jnp.iscomplexobj(array) else array
     return array if array.dtype.itemsize >= 4 else array.astype(jnp.float32)
 
 

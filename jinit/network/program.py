@@ -94,6 +94,13 @@ class Program:
         return any(isinstance(step, Loop) for step in self.steps)
 
 
+def origin(value: Value) -> Value:
+    """What the value is a rearrangement of."""
+    while value.producer and value.made_by in REARRANGEMENTS:
+        value = value.producer.inputs[0]
+    return value
+
+
 def axis_before(op: Op, operand: Value, axis: int) -> int | None:
     """The axis of `operand` that becomes this axis of the op's output, or its minor part."""
     shape, before = op.output.shape, operand.shape

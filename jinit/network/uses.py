@@ -7,7 +7,7 @@ from typing import Any
 
 from jinit.network.flow import Flow
 from jinit.network.layer import Kind
-from jinit.network.program import REARRANGEMENTS, Op, Value
+from jinit.network.program import Op, Value, origin
 from jinit.network.weights import Joined
 
 
@@ -88,7 +88,7 @@ def _scale(op: Op, flow: Flow, weights: dict[Value, Joined]) -> Use | None:
         folded = factor in flow.normalizers
         weight = _folded_weight(factor, flow, weights) if folded else factor
         if weight in weights and weights[weight].axis is None:
-            norm = flow.normalizers[factor] if folded else flow.normalized.get(_origin(x))
+            norm = flow.normalizers[factor] if folded else flow.normalized.get(origin(x))
             axes = weights[weight].parts[0].view.axes
             own = [a for a, axis in enumerate(axes) if any(f.stride for f in axis)]
             units = own if len(axes) == len(op.output.shape) else []
@@ -99,14 +99,8 @@ def _scale(op: Op, flow: Flow, weights: dict[Value, Joined]) -> Use | None:
 
 
 def _folded_weight(normalizer: Value, flow: Flow, weights: dict[Value, Joined]) -> Value | None:
-    op = _origin(normalizer).producer
+    op = origin(normalizer).producer
     return next((x for x in op.inputs if x in weights), None) if op and op.name == "mul" else None
-
-
-def _origin(value: Value) -> Value:
-    while value.producer and value.made_by in REARRANGEMENTS:
-        value = value.producer.inputs[0]
-    return value
 
 
 _READERS = {

@@ -60,8 +60,10 @@ def _signal(net: Network, links: dict[Layer, Link]) -> float:
     if of_kind(net, "embedding") or with_role(net, "query", "recurrent", "router"):
         return 1.0
     firsts = [layer for layer in kernels(net) if layer.depth == 1]
+    if any(layer.branch_depth or layer.ties or layer.site.op.loops for layer in firsts):
+        return 1.0  # The factor would be bypassed, or applied many times.
     if net.branches:
-        return 1.0 if any(layer.branch_depth for layer in firsts) else _SMALL_SIGNAL
+        return _SMALL_SIGNAL
     if not all(layer in links for layer in kernels(net)):
         return 1.0  # Outside a chain, a scale may not reach the head unchanged.
     wide = max([48, *(2 * layer.fan_in for layer in firsts)])

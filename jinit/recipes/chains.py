@@ -53,13 +53,16 @@ def find_links(layers: Sequence[Layer]) -> Iterator[Link]:
         x
         for x in layers
         if x.is_kernel and x.role in (None, "head") and x.groups == 1
-        if not (x.branch_depth or x.transposed or "embedding" in x.ties)
+        if not (x.branch_depth or x.transposed or x.ties)
     }
     sources = {x: [layers[i] for i in x.sources] for x in layers if x in plain}
     sources = {
         x: found if all(y in plain and abs(_odd_slope(y.activation)) > 0.1 for y in found) else []
         for x, found in sources.items()
     }
+    # A stack that no link feeds cannot pair the inputs of its first slice.
+    sources = {x: found for x, found in sources.items() if found or not x.site.op.loops}
+    sources = {x: found if sources.keys() >= set(found) else [] for x, found in sources.items()}
     first: dict[Layer, Layer] = {}
     lengths: Counter[Layer] = Counter()
     for layer, found in sources.items():

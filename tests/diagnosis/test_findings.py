@@ -114,6 +114,22 @@ def test_healthy_starts(model, recipe, key):
     assert jinit.diagnose(net, jinit.init(key, net, recipe), X, loss=loss).findings == ()
 
 
+def test_a_scale_that_only_evaluation_mode_has_is_no_error(key):
+    (x,) = zoo.ALL["resnet"][1]
+    net = jinit.trace(zoo.resnet, x, train=False)
+    report = jinit.diagnose(net, jinit.init(key, net, jinit.normal(1.0)), x)
+    assert report.ok
+    assert "train=True" in report.findings[0].fix
+
+
+def test_the_input_is_judged_as_the_first_layer_gets_it(key):
+    net = jinit.trace(zoo.module(lambda _, x: nn.Dense(4)(x / 255)), X)
+    assert not jinit.diagnose(net, jinit.init(key, net), 255 * X).findings
+    net = jinit.trace(SHALLOW, X)
+    (finding,) = jinit.diagnose(net, jinit.init(key, net), 0 * X).findings
+    assert (finding.code, finding.severity) == ("unnormalized-input", "error")
+
+
 def test_assert_healthy(key):
     net = jinit.trace(SHALLOW, X)
     jinit.testing.assert_healthy(net, jinit.init(key, net), X)
