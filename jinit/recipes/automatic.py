@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from jinit.initializers.base import Initializer
 from jinit.initializers.constants import constant
@@ -26,6 +27,14 @@ _QUERY_AND_KEY = 0.7
 _ALL_BRANCHES_STD = 0.5
 
 
+class _Signal(NamedTuple):
+    """The signal's std after the first layer and at the head, and the layer where it changes."""
+
+    first: float = 1.0
+    last: float = 1.0
+    waist: Layer | None = None
+
+
 @recipe
 def auto(net: Network) -> Iterator[Opinion]:
     """A start that trains, from what the trace found. `jinit.plan` gives the reason for each leaf.
@@ -39,7 +48,7 @@ def auto(net: Network) -> Iterator[Opinion]:
     """
     links = {link.layer: link for link in find_links(net.layers)}
     normalized = any(layer.norm for layer in net.layers)
-    signal = 1.0 if normalized else _signal(net, links)
+    signal = _Signal() if normalized else _signal(net, links)
     yield from _embeddings(net)
     yield from weights(with_role(net, "recurrent"), orthogonal(), "keeps the state's length")
     for layer, link in links.items():
@@ -51,41 +60,45 @@ def auto(net: Network) -> Iterator[Opinion]:
     yield from neutral(net)
 
 
-def _signal(net: Network, links: dict[Layer, Link]) -> float:
-    """The std that the first layer gives the signal, and that the head makes up for.
+def _signal(net: Network, links: dict[Layer, Link]) -> _Signal:
+    """Some layer must be small, for the logits to be. That slows the learning of all the others.
 
-    Shrinking one end speeds up its learning and slows the other's. A layer learns in proportion to
-    its fan-in, so the end with many inputs is the one to shrink.
+    A layer learns in proportion to its fan-in, so the one with the most inputs loses the least by
+    being left to do the learning.
     """
-    if of_kind(net, "embedding") or with_role(net, "query", "recurrent", "router"):
-        return 1.0
     firsts = [layer for layer in kernels(net) if layer.depth == 1]
+    if of_kind(net, "embedding") or with_role(net, "query", "recurrent", "router"):
+        return _Signal()
     if any(layer.branch_depth or layer.ties or layer.site.op.loops for layer in firsts):
-        return 1.0  # The factor would be bypassed, or applied many times.
-    if net.branches:
-        return _SMALL_SIGNAL
-    if not all(layer in links for layer in kernels(net)):
-        return 1.0  # Outside a chain, a scale may not reach the head unchanged.
+        return _Signal()  # A factor would be bypassed, or applied many times.
+    if not (net.branches or all(layer in links for layer in kernels(net))):
+        return _Signal()  # Outside a chain, a factor may not reach the head unchanged.
     wide = max([48, *(2 * layer.fan_in for layer in firsts)])
-    heads = [x for x in with_role(net, "head") if x.fan_in > wide and links[x].paired_inputs]
-    return _LARGE_SIGNAL if heads else _SMALL_SIGNAL
+    paired = [x for x in links if links[x].paired_inputs and x.kind == "dense" and not x.stack]
+    widest = max(reversed(paired), key=lambda layer: layer.fan_in, default=None)
+    if net.branches or widest is None or widest.fan_in <= wide:
+        return _Signal(_SMALL_SIGNAL, _SMALL_SIGNAL)
+    if widest.role == "head":
+        return _Signal(_LARGE_SIGNAL, _LARGE_SIGNAL)
+    return _Signal(_LARGE_SIGNAL, _SMALL_SIGNAL, widest)
 
 
-def _factor(layer: Layer, signal: float) -> tuple[float, str]:
+def _factor(layer: Layer, signal: _Signal) -> tuple[float, str]:
     if layer.role == "head":
-        return _LOGIT_STD / signal, "the loss starts near ln(classes)"
+        return _LOGIT_STD / signal.last, "the loss starts near ln(classes)"
     if layer.role in ("query", "key"):
         return _QUERY_AND_KEY, "keeps the softmax soft"
     if layer.norm:
         return _BEFORE_NORM, "a norm follows, so smaller weights only learn faster"
-    if layer.depth == 1:
-        return signal, "sets the signal's variance"
+    if layer.depth == 1 or layer is signal.waist:
+        factor = signal.first if layer.depth == 1 else signal.last / signal.first
+        return factor, "sets the signal's variance"
     return 1.0, "keeps the signal's variance"
 
 
-def _link_factor(link: Link, signal: float) -> float:
+def _link_factor(link: Link, signal: _Signal) -> float:
     layer, paired = link.layer, link.paired_inputs if link.source else link.paired_outputs
-    if paired or signal != _SMALL_SIGNAL:
+    if paired or signal.first != _SMALL_SIGNAL:
         pooled = layer.role == "head" and link.follows_global_pooling
         return _factor(layer, signal)[0] * (_AFTER_GLOBAL_POOLING if pooled else 1)
     if link.source is None:
