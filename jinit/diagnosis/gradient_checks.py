@@ -32,11 +32,12 @@ def no_gradient(measured: Measured) -> Iterator[Finding]:
 def gradient_flow(measured: Measured) -> Iterator[Finding]:
     """Compares the loss's response to a relative change at the start and at the end."""
     last = _response(measured.features, measured.feature_gradients)
+    if measured.features is None or not 0 < last < math.inf:
+        return
     ratios = [
         (x, _response(x.activations, x.activation_gradients) / last)
         for x in measured.layers
-        if 0 < last < math.inf and x.activations
-        if not x.layer.branch_depth and x.layer.role in (None, "shortcut")
+        if x.activations and not x.layer.branch_depth and x.layer.role in (None, "shortcut")
     ]
     shallowest = min((x.layer.depth for x, _ in ratios), default=0)
     firsts = {x.layer: ratio for x, ratio in reversed(ratios) if x.layer.depth == shallowest}
@@ -44,8 +45,11 @@ def gradient_flow(measured: Measured) -> Iterator[Finding]:
     message = f"On its way back to the first layer, the gradient is multiplied by {ratio:.2g}."
     # A gradient that is exactly zero has underflowed only if it was tiny first.
     is_real = ratio > 0 or any(0 < each < 1e-10 for _, each in ratios)
-    is_error = ratio < _SMALL_GRADIENT[1] or _is_stalled(measured, ratio)
-    if is_real and (is_error or ratio < _SMALL_GRADIENT[0]):
+    # Averaging over positions thins the gradient, but a shared kernel adds it up again.
+    positions = max((layer.site.grouped[0] for layer in firsts), default=1)
+    unpooled = ratio * max(1, positions / measured.features.rows) ** 0.5
+    is_error = unpooled < _SMALL_GRADIENT[1] or _is_stalled(measured, unpooled)
+    if is_real and (is_error or unpooled < _SMALL_GRADIENT[0]):
         where = [x for x, each in ratios if each <= max(ratio, _SMALL_GRADIENT[0])]
         yield found("vanishing-gradient", is_error, where, ratio, message, restart())
     elif ratio > _LARGE_GRADIENT[0]:

@@ -72,7 +72,7 @@ class Measured:
     @property
     def has_variety(self) -> bool:
         """Whether the batch holds enough different examples to judge their differences."""
-        rows = self.features.size // len(self.features.unit_means) if self.features else 0
+        rows = self.features.rows if self.features else 0
         return rows >= 8 and all(x.variation > 0.1 for x in self.inputs[:1])
 
 

@@ -40,7 +40,9 @@ def plot_histograms(report: Any) -> "Figure":
     extent = -0.5, len(report.layers) - 0.5, _GRID[0], _GRID[-1]
     for axis, tensor in zip(axes, tensors, strict=True):
         columns = np.transpose([_density(getattr(layer, tensor)) for layer in report.layers])
-        image = axis.imshow(columns, "Blues", extent=extent, origin="lower", vmin=0, vmax=1, **_CELLS)
+        image = axis.imshow(
+            columns, "Blues", extent=extent, origin="lower", vmin=0, vmax=1, **_CELLS
+        )
         axis.set(title=tensor.replace("_", " "), ylabel="value / the layer's rms")
         _name_layers(axis.xaxis, report)
     figure.colorbar(image, label="√(count / the layer's largest count)")

@@ -136,7 +136,9 @@ def initial_loss(measured: Measured) -> Iterator[Finding]:
     if loss is not None and blank is not None and loss > _LOSS[0] * max(blank, 1):
         message = f"The loss is {loss:.3g}, but outputs that say nothing would get {blank:.3g}."
         heads = [x for x in measured.layers if x.layer.role == "head"] or measured.layers[-1:]
-        yield found("initial-loss", loss > _LOSS[1] * max(blank, 1), heads, loss, message, restart())
+        yield found(
+            "initial-loss", loss > _LOSS[1] * max(blank, 1), heads, loss, message, restart()
+        )
 
 
 def _sizes(measured: Measured) -> list[tuple[Observed, float]]:

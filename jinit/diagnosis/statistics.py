@@ -85,6 +85,10 @@ class Summary(NamedTuple):
     def rms(self) -> float:
         return self.statistics.rms
 
+    @property
+    def rows(self) -> int:
+        return self.size // len(self.unit_means)
+
 
 def reduce_units(x: Any, watch: Watch) -> Sums:
     """Reduce `[tensor, row, unit]` over its rows, in NumPy or in JAX."""

@@ -11,9 +11,8 @@ from jinit.network.program import Op, Value, axis_before
 
 
 class Attention(NamedTuple):
-    exponential: Value
-    """The softmax's output before it is divided by its sum."""
     scores: Value
+    """What the softmax reads, up to a shift."""
     axis: int
     layers: list[Layer]
     """The queries and keys."""
@@ -40,7 +39,7 @@ def find_attention(graph: Neighbours, joins: Collection[Value]) -> list[Attentio
             layers = assign(op.inputs[1 - key_side], "query", size)
             layers += assign(op.inputs[key_side], "key", size)
             assign(flow.carriers(weighting)[0], "value", size)
-            found.append(Attention(exponential, scores, axis, layers))
+            found.append(Attention(_outside_softmax(scores), axis, layers))
             mixed[weighting.output] = size
         elif weighting:
             assign(scores, "router")
@@ -54,6 +53,18 @@ def find_attention(graph: Neighbours, joins: Collection[Value]) -> list[Attentio
             if any(value in mixed for value in stops):
                 layer.role = "attention_output"
     return found
+
+
+def _outside_softmax(scores: Value) -> Value:
+    """Replay cannot reach into a softmax that has a custom derivative."""
+    while scores.sealed and scores.producer:
+        alike = [
+            x for x in scores.producer.inputs if (x.shape, x.dtype) == (scores.shape, scores.dtype)
+        ]
+        if len(alike) != 1 or scores.made_by == "dot_general":
+            break
+        scores = alike[0]
+    return scores
 
 
 def _weighting(graph: Neighbours, exponential: Value) -> Op | None:

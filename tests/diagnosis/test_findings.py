@@ -50,7 +50,7 @@ def same_key(key, shape, dtype):
             "attention-saturated",
             True,
             attends,
-            [recipes.rule(jinit.normal(2.0), role="query"), HE],
+            [recipes.rule(jinit.normal(9.0), role="query"), HE],
             X,
         ),
         ("initial-loss", True, SHALLOW, [recipes.rule(jinit.normal(9.0), role="head"), HE], X),
