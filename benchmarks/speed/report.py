@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import jax
+import numpy as np
 from rich.progress import track
 
 from benchmarks.output import Output
@@ -29,13 +30,10 @@ def speed(only: str = "", quick: bool = False, out: Path = Path("results")) -> N
     output.say(f"{machine}, jax {jax.__version__}, {torch}. × is the peer's time over jinit's.")
     for module in (initializers, whole_models, sweeps):
         if cases := [case for case in module.cases(quick) if re.search(only, case.name)]:
-            output.table(
-                [
-                    row
-                    for case in track(cases, transient=True, auto_refresh=False)
-                    for row in _rows(case)
-                ]
-            )
+            shown = track(
+                cases, transient=True, auto_refresh=False
+            )  # No thread disturbs the clock.
+            output.table([row for case in shown for row in _rows(case)])
 
 
 def _rows(case: Case) -> Iterator[dict[str, str]]:
@@ -58,7 +56,9 @@ def _rows(case: Case) -> Iterator[dict[str, str]]:
 def _compare(ours: Timing, peers: dict[str, Timing], field: str) -> str:
     if (seconds := getattr(ours, field)) is None:
         return ""
-    ratios = (
-        f"{name} {float(f'{getattr(x, field) / seconds:.2g}'):g}×" for name, x in peers.items()
-    )
-    return "; ".join([f"{float(f'{1000 * seconds:.3g}'):g}", *ratios])
+    ratios = (f"{name} {_digits(getattr(x, field) / seconds, 2)}×" for name, x in peers.items())
+    return "; ".join([_digits(1000 * seconds, 3), *ratios])
+
+
+def _digits(number: float, count: int) -> str:
+    return np.format_float_positional(number, count, fractional=False, trim="-")

@@ -35,17 +35,10 @@ class Case(NamedTuple):
     def run(self) -> dict[str, Timing]:
         present = {k: v for k, v in self.contenders.items() if HAS_TORCH or k[:5] != "torch"}
         if not self.fresh:
-            return {
-                name: _time(setup, self.repeat)._replace(peak_bytes=None)
-                for name, setup in present.items()
-            }
-        with ProcessPoolExecutor(
-            1, multiprocessing.get_context("forkserver"), max_tasks_per_child=1
-        ) as pool:
-            return {
-                name: pool.submit(_time, setup, self.repeat).result()
-                for name, setup in present.items()
-            }
+            return {k: _time(v, self.repeat)._replace(peak_bytes=None) for k, v in present.items()}
+        context = multiprocessing.get_context("forkserver")
+        with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
+            return {k: pool.submit(_time, v, self.repeat).result() for k, v in present.items()}
 
 
 def _time(setup: Setup, repeat: bool) -> Timing:

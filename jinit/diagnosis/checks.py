@@ -4,7 +4,7 @@ from typing import get_args
 
 from jinit.diagnosis import gradient_checks, signal_checks, weight_checks
 from jinit.diagnosis.finding import Code, Finding
-from jinit.diagnosis.measurement import Measured
+from jinit.diagnosis.observations import Measured
 from jinit.network.network import Network
 
 _CHECKS = (
@@ -46,9 +46,8 @@ _EXPLAINS: dict[Code, set[Code]] = {
 def find(measured: Measured) -> tuple[Finding, ...]:
     """Errors first, and causes before symptoms."""
     findings = {finding.code: finding for check in _CHECKS for finding in check(measured)}
-    if not any(
-        x.weights.rms or x.weight_gradients.rms for x in measured.layers if x.layer.is_kernel
-    ):
+    kernels = [x for x in measured.layers if x.layer.is_kernel]
+    if not any(x.weights.rms or x.weight_gradients.rms for x in kernels):
         findings.pop("symmetric", None)  # Where nothing moves, symmetry is beside the point.
     if measured.input_rms == 0:  # Then nothing else can be judged.
         return (findings["unnormalized-input"],)
@@ -57,15 +56,15 @@ def find(measured: Measured) -> tuple[Finding, ...]:
     for code, explained in _EXPLAINS.items():
         if cause := findings.get(code):
             effects = [findings.pop(other) for other in list(findings) if other in explained]
-            is_error = any(x.severity == "error" for x in (cause, *effects))
-            codes = tuple(code for x in effects for code in (x.code, *x.effects))
-            findings[code] = cause._replace(
-                severity="error" if is_error else "advice", effects=codes
-            )
-    order = get_args(Code)
-    return tuple(
-        sorted(findings.values(), key=lambda x: (x.severity != "error", order.index(x.code)))
-    )
+            findings[code] = _explaining(cause, effects)
+    ordered = [findings[code] for code in get_args(Code) if code in findings]
+    return tuple(sorted(ordered, key=lambda finding: finding.severity != "error"))
+
+
+def _explaining(cause: Finding, effects: list[Finding]) -> Finding:
+    severity = "error" if any(x.severity == "error" for x in effects) else cause.severity
+    codes = tuple(code for x in effects for code in (x.code, *x.effects))
+    return cause._replace(severity=severity, effects=codes)
 
 
 def _uses_running_statistics(net: Network) -> bool:

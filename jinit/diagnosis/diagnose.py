@@ -7,7 +7,8 @@ from typing import Any
 import jax
 
 from jinit.diagnosis.checks import find
-from jinit.diagnosis.measurement import Instrument, Observed
+from jinit.diagnosis.measurement import Instrument
+from jinit.diagnosis.observations import Observed
 from jinit.diagnosis.report import LayerReport, Report
 from jinit.initializers.gains import gain
 from jinit.network.closures import hoist_loss

@@ -23,9 +23,8 @@ def log_tensorboard(report: Any, writer: Any, step: int) -> None:
     for name, x in _histograms(report):
         (counts, low, high), count = x.histogram, int(x.histogram.counts.sum())
         sums = count, count * x.mean, count * x.rms**2
-        writer.add_histogram_raw(
-            name, low, high, *sums, x.histogram.edges[1:].tolist(), counts.tolist(), step
-        )
+        buckets = x.histogram.edges[1:].tolist(), counts.tolist()
+        writer.add_histogram_raw(name, low, high, *sums, *buckets, step)
     text = "\n\n".join(map(str, report.findings)) or "No findings."
     writer.add_text("jinit/findings", textwrap.indent(text, "    "), step)  # Not read as Markdown.
 
@@ -61,6 +60,6 @@ def _scalars(report: Any) -> Iterator[tuple[str, float]]:
 
 
 def _histograms(report: Any) -> Iterator[tuple[str, Statistics]]:
-    return (
-        (f"{tensor}/{layer}", x) for tensor, layer, x in _tensors(report) if math.isfinite(x.rms)
-    )
+    for tensor, layer, statistics in _tensors(report):
+        if math.isfinite(statistics.rms):
+            yield f"{tensor}/{layer}", statistics

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Literal, NamedTuple, TypeAlias
 
-from jinit.diagnosis.measurement import Measured, Observed
+from jinit.diagnosis.observations import Measured, Observed
 
 Code: TypeAlias = Literal[
     "non-finite",

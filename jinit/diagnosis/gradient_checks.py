@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 from jinit.diagnosis.finding import Finding, found, restart
-from jinit.diagnosis.measurement import Measured, Observed
+from jinit.diagnosis.observations import Measured, Observed
 from jinit.diagnosis.statistics import Summary
 
 # Each pair is the level for advice, and the level for an error.
@@ -54,9 +54,8 @@ def gradient_flow(measured: Measured) -> Iterator[Finding]:
         yield found("vanishing-gradient", is_error, where, ratio, message, restart())
     elif ratio > _LARGE_GRADIENT[0]:
         where = [x for x, ratio in ratios if ratio > _LARGE_GRADIENT[0]]
-        yield found(
-            "exploding-gradient", ratio > _LARGE_GRADIENT[1], where, ratio, message, restart()
-        )
+        is_error = ratio > _LARGE_GRADIENT[1]
+        yield found("exploding-gradient", is_error, where, ratio, message, restart())
 
 
 def _is_stalled(measured: Measured, ratio: float) -> bool:

@@ -1,79 +1,27 @@
 """One forward and backward pass, reduced to summaries of every layer."""
 
-import dataclasses
-import functools
 import math
 from collections import defaultdict
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 from jax import Array, numpy as jnp
 
-from jinit.diagnosis.statistics import Stack, Summary, Watch, reduce_units, summarize
+from jinit.diagnosis.observations import Focus, Measured, Observed
+from jinit.diagnosis.statistics import Stack, Watch, reduce_units, summarize
 from jinit.diagnosis.taps import as_real, feature_tap, in_execution_order, tap_of
 from jinit.network.attention import Attention
 from jinit.network.closures import Loss
 from jinit.network.convolutions import compile_for_backend
 from jinit.network.layer import Layer
 from jinit.network.network import Network
-from jinit.network.program import Value, origin
+from jinit.network.program import Value
 from jinit.network.replay import can_tap, loops_of, replay, substitute
 
 _LARGEST_STACKED = 2**14  # Larger tensors gain nothing from being reduced together.
 _MASKED = -1e4  # The weakest mask in common use.
-
-
-class Observed(NamedTuple):
-    """One layer, or one slice of a stack."""
-
-    name: str
-    layer: Layer
-    weights: Summary
-    weight_gradients: Summary
-    activations: Summary | None
-    activation_gradients: Summary | None
-
-
-class Focus(NamedTuple):
-    """One attention's mean entropy, and what even attention over the unmasked keys would have."""
-
-    layers: tuple[str, ...]
-    entropy: float
-    even: float
-    keys: int
-
-
-@dataclasses.dataclass(frozen=True)
-class Measured:
-    net: Network
-    layers: list[Observed]
-    inputs: list[Summary]
-    """Of the inputs that hold real numbers."""
-    features: Summary | None
-    feature_gradients: Summary | None
-    attention: list[Focus]
-    loss: float | None
-    blank_loss: float | None
-    """The loss if all outputs were equal, which is ln(classes) for a classifier."""
-
-    @functools.cached_property
-    def input_readers(self) -> list[Observed]:
-        """The kernels that read the first input as it is. Others are often times or masks."""
-        first = self.net.program.inputs[:1] if self.inputs else []
-        return [x for x in self.layers if x.layer.is_kernel and origin(x.layer.site.input) in first]
-
-    @property
-    def input_rms(self) -> float:
-        """Taken as 1 if the model prepares its input itself."""
-        return self.inputs[0].rms if self.input_readers else 1.0
-
-    @property
-    def has_variety(self) -> bool:
-        """Whether the batch holds enough different examples to judge their differences."""
-        rows = self.features.rows if self.features else 0
-        return rows >= 8 and all(x.variation > 0.1 for x in self.inputs[:1])
 
 
 class Instrument:
@@ -88,14 +36,7 @@ class Instrument:
         self._order = in_execution_order(net.layers)
         self._weights = {x.kernel_part.region: x for x in reversed(net.layers)}
         # A large weight that needs no rearranging is read where it lies, while the pass runs.
-        self._in_place = {
-            region: x
-            for region, x in self._weights.items()
-            if on_host
-            and x.kernel_part.view.is_plain
-            and x.kernel_part.view.size > _LARGEST_STACKED
-            if net.program.leaves[x.kernel_part.leaf].dtype == np.float32
-        }
+        self._in_place = {k: x for k, x in self._weights.items() if on_host and _is_plain(x, net)}
         self._stacks: list[Stack] = []
         self._run = compile_for_backend(self._trace, net.program)
 
@@ -178,6 +119,12 @@ class Instrument:
             x = jnp.concatenate(list(members.values()))
             arrays.append(x if self._on_host else reduce_units(x, watch))
         return arrays
+
+
+def _is_plain(layer: Layer, net: Network) -> bool:
+    leaf, view = layer.kernel_part
+    is_large = view.size > _LARGEST_STACKED
+    return is_large and view.is_plain and net.program.leaves[leaf].dtype == np.float32
 
 
 def _name(layer: Layer, number: int) -> str:

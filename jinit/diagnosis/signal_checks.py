@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 from jinit.diagnosis.finding import Finding, found, rescale, restart
-from jinit.diagnosis.measurement import Measured, Observed
+from jinit.diagnosis.observations import Measured, Observed
 
 # Each pair is the level for advice, and the level for an error.
 _SMALL_SIGNAL = 0.02, 0.002
@@ -19,19 +19,19 @@ _LOSS = 2.5, 10.0
 
 def non_finite(measured: Measured) -> Iterator[Finding]:
     layers, fix = measured.layers, restart()
-    if any(not math.isfinite(x.rms) for x in measured.inputs):
-        what, where, fix = "input", layers[:1], "x = jax.numpy.nan_to_num(x, posinf=0, neginf=0)"
-    elif where := [x for x in layers if not math.isfinite(x.weights.rms)]:
-        what = "weight"
-    elif where := [x for x in layers if x.activations and not math.isfinite(x.activations.rms)]:
-        what, where = "activation", where[:1]
+    if where := [x for x in layers if not math.isfinite(x.weights.rms)]:
+        what = "A weight"
+    elif where := [x for x in layers if x.activations and not math.isfinite(x.activations.rms)][:1]:
+        what = "An activation"
+        if not all(math.isfinite(x.rms) for x in measured.inputs):  # Harmless in a mask.
+            what, fix = "The input", "x = jax.numpy.nan_to_num(x, posinf=0, neginf=0)"
     elif not math.isfinite(measured.loss or 0):
-        what, where = "loss", layers[-1:]
-    elif where := [x for x in layers if not math.isfinite(x.weight_gradients.rms)]:
-        what, where = "gradient", where[-1:]
+        what, where = "The loss", layers[-1:]
+    elif where := [x for x in layers if not math.isfinite(x.weight_gradients.rms)][-1:]:
+        what = "A gradient"
     else:
         return
-    yield found("non-finite", True, where, len(where), f"The {what} holds NaN or infinity.", fix)
+    yield found("non-finite", True, where, len(where), f"{what} holds NaN or infinity.", fix)
 
 
 def unnormalized_input(measured: Measured) -> Iterator[Finding]:
@@ -66,24 +66,26 @@ def vanishing_signal(measured: Measured) -> Iterator[Finding]:
     small = [(x, rms) for x, rms in trunk if rms < scale * _SMALL_SIGNAL[0]]
     # A signal that is exactly zero has underflowed only if it was tiny first.
     final = features.rms or min((rms for _, rms in small if 0 < rms < 1e-10), default=math.inf)
-    depth = max(x.layer.depth for x in measured.layers)
     if final < scale * _SMALL_SIGNAL[0]:
         message = f"The signal shrinks to an rms of {final:.2g}{_rate(measured, final)}."
         where, is_error = [x for x, _ in small] or measured.layers, final < scale * _SMALL_SIGNAL[1]
         yield found("vanishing-signal", is_error, where, final, message, rescale(measured))
-    elif depth > _DEEP and not measured.net.branches and measured.has_variety:
-        # A head can cancel a constant part, as it does in the mirrored start.
-        reaches_outputs = (measured.layers[-1].activations or features).variation < 0.3
-        # With hardly any difference left, the gradient has vanished too, and says so itself.
-        if (
-            reaches_outputs
-            and 1e-4 < (share := features.variation) < depth * _VARIATION_PER_LAYER[0]
-        ):
-            message = (
-                f"After {depth} layers, the examples differ by only {share:.1%} of the signal."
-            )
-            is_error = share < depth * _VARIATION_PER_LAYER[1]
-            yield found("vanishing-signal", is_error, measured.layers, share, message, restart())
+    elif features.rms:
+        yield from _collapse(measured, features.variation)
+
+
+def _collapse(measured: Measured, share: float) -> Iterator[Finding]:
+    """A very deep plain network can keep the signal's size and lose what tells examples apart."""
+    depth, outputs = max(x.layer.depth for x in measured.layers), measured.layers[-1].activations
+    if depth <= _DEEP or measured.net.branches or not measured.has_variety:
+        return
+    if outputs and outputs.variation > 0.3:
+        return  # The head cancels the common part, as it does in the mirrored start.
+    # With still less difference, the gradient has vanished too, and is reported as the cause.
+    if 1e-4 < share < depth * _VARIATION_PER_LAYER[0]:
+        message = f"After {depth} layers, examples differ by only {share:.1%} of the signal."
+        is_error = share < depth * _VARIATION_PER_LAYER[1]
+        yield found("vanishing-signal", is_error, measured.layers, share, message, restart())
 
 
 def dead_units(measured: Measured) -> Iterator[Finding]:
@@ -123,9 +125,7 @@ def attention_saturated(measured: Measured) -> Iterator[Finding]:
     shares = [(x, x.entropy / x.even if x.even else 0.0) for x in measured.attention if x.keys > 1]
     if sharp := [(x, share) for x, share in shares if share < _ENTROPY[0]]:
         share = min(share for _, share in sharp)
-        message = (
-            f"Attention has {share:.0%} of the entropy of even attention: it has already chosen."
-        )
+        message = f"The softmax has {share:.0%} of the entropy that even attention would have."
         where = [name for x, _ in sharp for name in x.layers]
         yield found("attention-saturated", share < _ENTROPY[1], where, share, message, restart())
 
@@ -136,9 +136,8 @@ def initial_loss(measured: Measured) -> Iterator[Finding]:
     if loss is not None and blank is not None and loss > _LOSS[0] * max(blank, 1):
         message = f"The loss is {loss:.3g}, but outputs that say nothing would get {blank:.3g}."
         heads = [x for x in measured.layers if x.layer.role == "head"] or measured.layers[-1:]
-        yield found(
-            "initial-loss", loss > _LOSS[1] * max(blank, 1), heads, loss, message, restart()
-        )
+        is_error = loss > _LOSS[1] * max(blank, 1)
+        yield found("initial-loss", is_error, heads, loss, message, restart())
 
 
 def _sizes(measured: Measured) -> list[tuple[Observed, float]]:
@@ -147,11 +146,8 @@ def _sizes(measured: Measured) -> list[tuple[Observed, float]]:
 
 
 def _rate(measured: Measured, final: float) -> str:
-    depth = max(
-        x.layer.depth for x in measured.layers if x.layer.role != "head" or x is measured.layers[0]
-    )
-    if depth < 3 or not (start := measured.input_rms):
+    depth = max((x.layer.depth for x, _ in _sizes(measured)), default=0)
+    if depth < 3 or not measured.input_rms:
         return ""
-    return (
-        f": each of {depth} layers multiplies its variance by {(final / start) ** (2 / depth):.2g}"
-    )
+    factor = (final / measured.input_rms) ** (2 / depth)
+    return f": each of {depth} layers multiplies its variance by {factor:.2g}"

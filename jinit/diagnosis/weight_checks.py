@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from jinit.diagnosis.finding import Finding, found, restart
-from jinit.diagnosis.measurement import Measured, Observed
+from jinit.diagnosis.observations import Measured, Observed
 from jinit.diagnosis.statistics import Summary
 
 

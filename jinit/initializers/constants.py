@@ -37,19 +37,19 @@ class Constant(Initializer):
         return super().__call__(key, shape, *args, **kwargs)
 
     def draw(self, key: Array, shape: Shape, dtype: np.dtype) -> Array:
-        value = self._cast(shape, dtype)
+        check_broadcasts("value", self.value, shape)
+        value = self.value if isinstance(self.value, jax.core.Tracer) else self._cast(dtype)
         if isinstance(value, np.ndarray) and is_key(key) and runs_on_host(key):
             out = aligned_empty(math.prod(shape), dtype).reshape(shape)
             out[...] = value
             return adopt(out, key)
         return jnp.full(shape, value, dtype)
 
-    def _cast(self, shape: Shape, dtype: np.dtype) -> Any:
+    def _cast(self, dtype: np.dtype) -> Any:
         """The value in this dtype, which must be able to hold it."""
-        check_broadcasts("value", self.value, shape)
-        if isinstance(self.value, jax.core.Tracer):
-            return self.value
         value = np.asarray(self.value)
+        if not value.ndim and self.value in (0, 1) and value.dtype.kind != "c":
+            return value.astype(dtype)  # Every bias comes this way, so it skips the checks.
         if value.dtype.kind == "c" and dtype.kind != "c":
             raise ValueError(f"{self!r} is complex and cannot be stored as {dtype}.")
         with np.errstate(all="ignore"):

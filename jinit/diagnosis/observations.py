@@ -1,0 +1,61 @@
+"""What one pass saw, in the form that the checks read."""
+
+import dataclasses
+import functools
+from typing import NamedTuple
+
+from jinit.diagnosis.statistics import Summary
+from jinit.network.layer import Layer
+from jinit.network.network import Network
+from jinit.network.program import origin
+
+
+class Observed(NamedTuple):
+    """One layer, or one slice of a stack."""
+
+    name: str
+    layer: Layer
+    weights: Summary
+    weight_gradients: Summary
+    activations: Summary | None
+    activation_gradients: Summary | None
+
+
+class Focus(NamedTuple):
+    """One attention's mean entropy, and what even attention over the unmasked keys would have."""
+
+    layers: tuple[str, ...]
+    entropy: float
+    even: float
+    keys: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Measured:
+    net: Network
+    layers: list[Observed]
+    inputs: list[Summary]
+    """Of the inputs that hold real numbers."""
+    features: Summary | None
+    feature_gradients: Summary | None
+    attention: list[Focus]
+    loss: float | None
+    blank_loss: float | None
+    """The loss if all outputs were equal, which is ln(classes) for a classifier."""
+
+    @functools.cached_property
+    def input_readers(self) -> list[Observed]:
+        """The kernels that read the first input as it is. Others are often times or masks."""
+        first = self.net.program.inputs[:1] if self.inputs else []
+        return [x for x in self.layers if x.layer.is_kernel and origin(x.layer.site.input) in first]
+
+    @property
+    def input_rms(self) -> float:
+        """Taken as 1 if the model prepares its input itself."""
+        return self.inputs[0].rms if self.input_readers else 1.0
+
+    @property
+    def has_variety(self) -> bool:
+        """Whether the batch holds enough different examples to judge their differences."""
+        rows = self.features.rows if self.features else 0
+        return rows >= 8 and all(x.variation > 0.1 for x in self.inputs[:1])
