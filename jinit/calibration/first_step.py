@@ -46,16 +46,14 @@ class FirstStep:
         factors = jnp.split(jnp.exp(logs), self.edges[:-1].tolist())
         return rescale(leaves, zip(self.parts.values(), factors, strict=True))
 
-    def log_norm(self, logs: Array, leaves: list[Array], batch: Any) -> tuple[Array, Any]:
-        """Of the gradient. Also gives the loss and the gradient."""
-        leaves = self.scaled(logs, leaves)
-        weights = {i: leaves[i] for i in self.bound.net.analysis.trainable}
+    def log_norms(self, logs: Array, leaves: list[Array], batch: Any) -> tuple[Array, Any]:
+        """Of the whole gradient, and of the kernels' alone. Also gives the loss and gradient."""
+        net, leaves = self.bound.net, self.scaled(logs, leaves)
+        weights = {i: leaves[i] for i in net.analysis.trainable}
         loss, grads = jax.value_and_grad(self._loss)(weights, leaves, batch)
-        flat = jnp.concatenate([x.ravel().astype(float) for x in grads.values()])
-        # Scaled by the largest entry, so that squares neither overflow nor underflow.
-        largest = jnp.maximum(jax.lax.stop_gradient(jnp.abs(flat).max()), 1e-37)
-        norm = jnp.linalg.norm(flat / largest, 2 if self.is_sgd else 1)
-        return jnp.log(largest) + jnp.log(jnp.maximum(norm, 1)), (loss, grads)
+        kernels = sorted({x.kernel_part.leaf for x in net.layers if x.is_kernel} or grads)
+        norms = [self._log_norm([grads[i] for i in chosen]) for chosen in (grads, kernels)]
+        return jnp.stack(norms), (loss, grads)
 
     def loss_after(
         self, logs: Array, leaves: list[Array], batch: Any, grads: dict[int, Array], log_norm: Array
@@ -66,6 +64,13 @@ class FirstStep:
             direction = self.gamma * grad * jnp.exp(-log_norm) if self.is_sgd else jnp.sign(grad)
             moved[i] = leaves[i] - (self.rate * direction).astype(grad.dtype)
         return self._loss(moved, leaves, batch)
+
+    def _log_norm(self, arrays: list[Array]) -> Array:
+        """Scaled by the largest entry, so that squares neither overflow nor underflow."""
+        flat = jnp.concatenate([x.ravel().astype(float) for x in arrays])
+        largest = jnp.maximum(jax.lax.stop_gradient(jnp.abs(flat).max()), 1e-37)
+        norm = jnp.linalg.norm(flat / largest, 2 if self.is_sgd else 1)
+        return jnp.log(largest) + jnp.log(jnp.maximum(norm, 1))
 
     def _loss(self, weights: dict[int, Array], leaves: list[Array], batch: Any) -> Array:
         net, inputs = self.bound.net, jax.tree.leaves(batch[0])

@@ -16,6 +16,9 @@ from jinit.network.convolutions import compile_for_backend
 from jinit.network.network import Network, check_network
 from jinit.tables import Tabular, table
 
+# Below this share of gamma, a step does so little that the loss would steer the scales by chance.
+_STALLED = 0.1
+
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class GradInitInfo(Tabular):
@@ -58,7 +61,8 @@ def gradinit(
     """Scale each weight and bias for the optimizer that will train them (Zhu et al. 2021).
 
     While the gradient's norm exceeds `gamma`, the scales learn to reduce it. Otherwise they learn
-    to reduce the loss after one simulated step, on a batch that is half new.
+    to reduce the loss after one simulated step, on a batch that is half new. Beyond the paper, a
+    kernels' gradient below a tenth of `gamma` is first made to grow.
 
     Args:
         net: From `jinit.trace`.
@@ -92,7 +96,8 @@ def gradinit(
     bound = check_network(net).bind(params, next(batches)[0][0], kwargs)
     loss = loss or optax.softmax_cross_entropy_with_integer_labels
     first = FirstStep(bound, loss, is_sgd, rate, gamma)
-    functions = first.log_norm, jax.grad(first.log_norm, has_aux=True), jax.grad(first.loss_after)
+    of_norms = jax.grad(lambda logs, pull, *rest: pull @ first.log_norms(logs, *rest)[0])
+    functions = first.log_norms, of_norms, jax.grad(first.loss_after)
     observe, norm_slope, loss_slope = (compile_for_backend(f, bound.net.program) for f in functions)
     adam = optax.adam(optax.cosine_decay_schedule(as_scale("scale_rate", scale_rate), steps))
 
@@ -105,11 +110,14 @@ def gradinit(
     logs, leaves = jnp.zeros(first.edges[-1]), list(map(jnp.asarray, bound.leaves))
     state, history = adam.init(logs), []
     for step, (now, later) in zip(range(steps), batches, strict=False):
-        log_norm, (value, grads) = observe(logs, leaves, now)
-        if (norm := math.exp(log_norm)) > gamma:
-            slope = norm_slope(logs, leaves, now)[0]
+        log_norms, (value, grads) = observe(logs, leaves, now)
+        norm, kernels_norm = np.exp(log_norms := np.asarray(log_norms), dtype=float)
+        if norm > gamma:
+            slope = norm_slope(logs, np.array([1, 0], "f"), leaves, now)
+        elif kernels_norm < _STALLED * gamma:
+            slope = norm_slope(logs, np.array([0, -1], "f"), leaves, now)
         else:
-            slope = loss_slope(logs, leaves, later, grads, log_norm)
+            slope = loss_slope(logs, leaves, later, grads, log_norms[0])
         if not np.isfinite([value, *np.asarray(slope)]).all():
             raise ValueError(
                 f"gradinit met a loss or gradient that is not finite at iteration {step}. Look for "
