@@ -40,7 +40,7 @@ def cases(quick: bool) -> Iterator[Case]:
         return
     for name in _PEERS:
         yield from (_case(name, x) for x in (_SMALL, _MEDIUM, _LARGE)[: 3 if name in _CORE else 2])
-    yield _case("orthogonal", (5000, 600))
+    yield from (_case("orthogonal", shape) for shape in ((2000, 2000), (5000, 600)))
     for name, dtype in itertools.product(_CORE[:3], ("float32", "bfloat16")):
         yield _case(name, _HUGE, dtype)._replace(fresh=True)
     interfaces = ["jit", "vmap", "linen", *["NNX"] * nnx_imports()]

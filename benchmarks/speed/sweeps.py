@@ -31,7 +31,7 @@ _JOBS = {
     "MLP 5 × 256": _Job(models.MLP(), ("mlp", 784), (28, 28, 1), 64, 16, 937),
     "MLP 50 × 256": _Job(models.MLP(50), ("mlp", 784, 50), (28, 28, 1), 64, 4, 400),
     "MLP 5 × 2560": _Job(models.MLP(5, 2560), ("mlp", 784, 5, 2560), (28, 28, 1), 64, 2, 80),
-    "ResNet-18, width 16": _Job(models.ResNet(16), ("resnet18", 16), (32, 32, 3), 32, 2, 400),
+    "ResNet-18, width 16": _Job(models.ResNet(16), ("resnet18", 16), (32, 32, 3), 32, 2, 1000),
 }
 
 

@@ -42,7 +42,7 @@ class Case(NamedTuple):
 
 
 def _time(setup: Setup, repeat: bool) -> Timing:
-    """The first call with empty caches, and the median of those that fit in the next 0.3 s."""
+    """The first call with empty caches, and the median of 7 to 200 more."""
     jax.clear_caches()
     job, times = setup(), list[float]()
 
@@ -53,7 +53,8 @@ def _time(setup: Setup, repeat: bool) -> Timing:
 
     before = _peak_bytes()
     first, peak = clock(), _peak_bytes() - before
-    while repeat and sum(times) < 0.3 * (1 + (len(times) < 3)) and len(times) < 200:
+    # A slow job gets fewer than 7: as many as it can start within 2 s.
+    while repeat and sum(times) < (2 if len(times) < 7 else 0.2) and len(times) < 200:
         times.append(clock())
     return Timing(first, statistics.median(times) if times else None, peak)
 
