@@ -3,6 +3,7 @@
 import math
 import os
 import textwrap
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,8 +15,8 @@ _TENSORS = ("weights", "activations", "weight_gradients", "activation_gradients"
 
 def log_tensorboard(report: Any, writer: Any, step: int) -> None:
     if isinstance(writer, str | os.PathLike):
-        # The suffix keeps two calls within one second from writing to the same file.
-        suffix, module = f".{os.urandom(4).hex()}", require("tensorboardX", "tensorboard")
+        # The suffix keeps the files of calls within one second apart, and in order.
+        suffix, module = f".{time.time_ns()}", require("tensorboardX", "tensorboard")
         with module.SummaryWriter(os.fspath(writer), filename_suffix=suffix) as own:
             return log_tensorboard(report, own, step)
     for name, value in _scalars(report):
