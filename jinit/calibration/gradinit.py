@@ -127,7 +127,7 @@ def gradinit(
         history.append((float(value), norm))
     factors = map(np.squeeze, np.split(np.exp(np.asarray(logs)), first.edges[:-1]))
     info = GradInitInfo(dict(zip(first.parts, factors, strict=True)), *np.transpose(history))
-    return bound.as_params(jax.jit(lambda *a: first.scaled(*a))(logs, leaves)), info
+    return bound.as_params(jax.jit(first.scaled)(logs, leaves)), info
 
 
 def _batches(data: Any, size: int, seed: int) -> Iterator[tuple[Any, Any]]:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 import jax
 from jax import Array, numpy as jnp
 
-from jinit.initializers.precision import round_to, working_dtype
+from jinit.initializers.precision import scale_to
 from jinit.network.layer import Part
 from jinit.network.views import View
 
@@ -21,11 +21,7 @@ def rescale(leaves: Sequence[Array], factors: Iterable[tuple[Part, Array]]) -> l
 
 @functools.partial(jax.jit, static_argnums=1, inline=True)
 def _rescale(leaf: Array, view: View, factor: Array) -> Array:
-    def times(weights: Array, factor: Array) -> Array:
-        wide = working_dtype(leaf.dtype)
-        return round_to(weights.astype(wide) * factor.astype(wide), leaf.dtype)
-
     if factor.size == 1 and view.size == view.total:
-        return times(leaf, factor.reshape(()))
-    slices = times(view.read(leaf).reshape(factor.size, -1), factor.reshape(-1, 1))
+        return scale_to(leaf, factor.reshape(()), leaf.dtype)
+    slices = scale_to(view.read(leaf).reshape(factor.size, -1), factor.reshape(-1, 1), leaf.dtype)
     return view.write(jnp.asarray(leaf), slices).reshape(leaf.shape)

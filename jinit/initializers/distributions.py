@@ -63,13 +63,11 @@ class Distribution(abc.ABC):
     # Not `register_dataclass`: it makes classes with like fields compare equal, so that a rare
     # collision in jit's cache would run one distribution's program for another.
     def tree_flatten(self) -> tuple[Sequence[Scale], Any]:
-        fields = dict(vars(self))
-        static = (("tail", fields.pop("tail")),) if "tail" in fields else ()
-        return tuple(fields.values()), (type(self), static)
+        return (self.scale, self.shift), (type(self),)
 
     @classmethod
     def tree_unflatten(cls, aux: Any, arrays: Sequence[Scale]) -> "Distribution":
-        return cls(*arrays, **dict(aux[1]))
+        return cls(*arrays, *aux[1:])
 
 
 @jax.tree_util.register_pytree_node_class
@@ -128,6 +126,9 @@ class TruncatedNormal(Distribution):
     upper: Scale
     tail: int
     """+1 or -1 if the interval lies far out on that side, where erf rounds to ±1; else 0."""
+
+    def tree_flatten(self) -> tuple[Sequence[Scale], Any]:
+        return (self.scale, self.shift, self.lower, self.upper), (type(self), self.tail)
 
     def standard(self, unit: Array) -> Array:
         lower, upper = (

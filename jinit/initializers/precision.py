@@ -2,8 +2,10 @@
 
 import functools
 
+import jax
 import numpy as np
 from jax import Array, lax, numpy as jnp
+from jax.typing import ArrayLike
 
 
 def working_dtype(dtype: np.dtype) -> np.dtype:
@@ -17,6 +19,13 @@ def round_to(x: Array, dtype: np.dtype) -> Array:
         largest = x.dtype.type(usable_range(dtype)[1])
         x = lax.clamp(-largest, x, largest)
     return x.astype(dtype)
+
+
+@functools.partial(jax.jit, static_argnums=2, inline=True)
+def scale_to(weights: Array, factor: ArrayLike, dtype: np.dtype) -> Array:
+    """`weights * factor`, rounded once."""
+    wide = working_dtype(dtype)
+    return round_to(weights.astype(wide) * jnp.asarray(factor, wide), dtype)
 
 
 @functools.cache

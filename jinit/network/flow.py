@@ -7,7 +7,7 @@ import numpy as np
 from jax import dtypes
 
 from jinit.network.pointwise import POINTWISE, Regions
-from jinit.network.program import COPIES, REARRANGEMENTS, SLICES, Op, Program, Value
+from jinit.network.program import COPIES, REARRANGEMENTS, SLICES, Op, Program, Value, origin
 
 Norm = Literal["batch", "layer"]
 
@@ -129,7 +129,7 @@ class Flow:
                 serves = (
                     x.output in found or x.output in self.normalizers for x in value.consumers
                 )
-                total = op.name == "reduce_sum" and _uncast(op.inputs[0]) in self.softmaxes
+                total = op.name == "reduce_sum" and origin(op.inputs[0], COPIES) in self.softmaxes
                 if total or (value.consumers and value in self.signals and all(serves)):
                     found.add(value)
         return found
@@ -149,12 +149,6 @@ class Flow:
 def _is_key(value: Value) -> bool:
     legacy = value.dtype == np.uint32 and value.shape[-1:] == (2,)
     return legacy or dtypes.issubdtype(value.dtype, dtypes.prng_key)
-
-
-def _uncast(value: Value) -> Value:
-    while value.producer and value.made_by in COPIES:
-        value = value.producer.inputs[0]
-    return value
 
 
 def _softmax_axis(op: Op) -> int:

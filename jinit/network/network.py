@@ -88,8 +88,8 @@ class Network(Tabular):
     def bind(self, params: Any, inputs: Sequence[Any], kwargs: Mapping[str, Any]) -> "Bound":
         """This network at the shapes of these inputs, with the arguments of its program."""
         given = Flat.of(params)
-        known = self.values | given.by_path()
-        self.check_paths(given.by_path())
+        self.check_paths(by_path := given.by_path())
+        known = self.values | by_path
         for path, wanted in zip(self.template.paths, self.template.arrays, strict=True):
             if path not in known:
                 raise ValueError(f"params has no value for {path}. Pass all that init returns.")

@@ -94,9 +94,9 @@ class Program:
         return any(isinstance(step, Loop) for step in self.steps)
 
 
-def origin(value: Value) -> Value:
+def origin(value: Value, through: frozenset[str] = REARRANGEMENTS) -> Value:
     """What the value is a rearrangement of."""
-    while value.producer and value.made_by in REARRANGEMENTS:
+    while value.producer and value.made_by in through:
         value = value.producer.inputs[0]
     return value
 

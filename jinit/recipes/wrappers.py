@@ -1,16 +1,15 @@
 """Initializers that recipes build around other initializers."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any, Self
 
 import jax
 import numpy as np
-from jax import Array, numpy as jnp
+from jax import Array
 
 from jinit.initializers.base import Initializer, Moments, Scale, Shape
-from jinit.initializers.precision import round_to, working_dtype
+from jinit.initializers.precision import scale_to, working_dtype
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -45,7 +44,7 @@ class Rescaled(Initializer):
     factor: Scale
 
     def draw(self, key: Array, shape: Shape, dtype: np.dtype) -> Array:
-        return _times(self.initializer(key, shape, working_dtype(dtype)), self.factor, dtype)
+        return scale_to(self.initializer(key, shape, working_dtype(dtype)), self.factor, dtype)
 
     def moments(self, shape: Shape) -> Moments:
         return self.initializer.moments(shape).affine(self.factor)
@@ -70,8 +69,3 @@ def rescaled(initializer: Initializer, factor: Scale) -> Initializer:
         return initializer
     text = f"{factor:.4g}" if isinstance(factor, float | int) else "<traced>"
     return Rescaled(initializer, factor, spelling=f"{text} * {initializer!r}")
-
-
-@functools.partial(jax.jit, static_argnums=2)
-def _times(weights: Array, factor: Scale, dtype: np.dtype) -> Array:
-    return round_to(weights * jnp.asarray(factor, weights.dtype), dtype)

@@ -113,11 +113,11 @@ class Runner:
 
         state, number = self._state, np.int32(0)
         indices = np.zeros((LONGEST_STRETCH, schedule.batch_size), np.int32)
+        step = self._tuned(self._step)
         if placement.compiled_loop:
-            steps = functools.partial(repeat, self._tuned(self._step))
+            steps = functools.partial(repeat, step)
             advance = lower(steps, 2, state, indices, self._train_data, number, donate_argnums=0)
         else:
-            step = self._tuned(self._step)
             advance = lower(step, 2, state, indices[0], self._train_data, donate_argnums=0)
         evaluate = self._tuned(functools.partial(trainer.evaluate, size=self._test_batch))
         lowered = [
