@@ -31,10 +31,9 @@ def images(x: np.ndarray) -> Tensor:
     return torch.from_numpy(x).permute(0, 3, 1, 2)
 
 
-def train(model: nn.Module, x: np.ndarray, y: np.ndarray, steps: int, batch_size: int) -> None:
-    inputs, labels = images(x), torch.from_numpy(y).long()
+def train(model: nn.Module, inputs: Tensor, labels: Tensor, steps: int, batch_size: int) -> None:
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
-    for batch in torch.randint(len(x), (steps, batch_size)):
+    for batch in torch.randint(len(inputs), (steps, batch_size), device=inputs.device):
         optimizer.zero_grad()
         nn.functional.cross_entropy(model(inputs[batch]), labels[batch]).backward()
         optimizer.step()

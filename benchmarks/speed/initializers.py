@@ -12,7 +12,7 @@ from jax.nn import initializers as reference
 
 import jinit
 from benchmarks.models import nnx_imports
-from benchmarks.speed.timing import Case
+from benchmarks.speed.timing import Case, torch_device
 
 # For each of ours: JAX's, and the name and arguments of PyTorch's nearest.
 _PEERS: dict[str, tuple[Any, Any]] = {
@@ -96,4 +96,5 @@ def _with_torch(shape: Any, dtype: str, name: str, *arguments: Any) -> Callable[
     import torch
 
     fill = getattr(torch.nn.init, name)
-    return lambda: fill(torch.empty(shape[::-1], dtype=getattr(torch, dtype)), *arguments)
+    empty = partial(torch.empty, shape[::-1], dtype=getattr(torch, dtype), device=torch_device())
+    return lambda: fill(empty(), *arguments)

@@ -24,6 +24,8 @@ def speed(only: str = "", quick: bool = False, out: Path = Path("results")) -> N
         quick: Two tiny cases, to see that it runs.
         out: Each run makes a new folder in here.
     """
+    # Or JAX would take most of a GPU's memory, and leave none for PyTorch and the fresh processes.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     output = Output(out, "speed")
     torch = f"torch {importlib.metadata.version('torch')}" if HAS_TORCH else "no torch"
     machine = f"{jax.devices()[0].device_kind}, {os.cpu_count()} {platform.machine()} cores"

@@ -10,7 +10,7 @@ import optax
 
 import jinit
 from benchmarks import models
-from benchmarks.speed.timing import Case
+from benchmarks.speed.timing import Case, torch_device
 
 
 class _Job(NamedTuple):
@@ -46,6 +46,7 @@ def cases(quick: bool) -> Iterator[Case]:
 def _sweep(name: str) -> Callable[[], Any]:
     job = _JOBS[name]
     x, y = job.data()
+    jax.devices()  # Starts the back end off the clock.
     options: dict[str, Any] = {"seeds": job.runs, "batch_size": job.batch_size, "progress": False}
     return partial(
         jinit.sweep, job.model, {"": jinit.lecun_normal()}, (x, y), (x[:64], y[:64]), **options
@@ -61,10 +62,13 @@ def _torch_loop(name: str) -> Callable[[], Any]:
     (x, y), (twin, *arguments) = job.data(), job.twin
     torch.set_flush_denormal(True)  # As XLA does. A deep model's tiny gradients would slow it down.
     make = partial(getattr(torch_models, twin), *arguments)
+    device = torch_device()
 
     def run() -> None:
+        inputs = torch_models.images(x).to(device)
+        labels = torch.from_numpy(y).long().to(device)
         for _ in range(job.runs):
-            torch_models.train(make(), x, y, job.steps, job.batch_size)
+            torch_models.train(make().to(device), inputs, labels, job.steps, job.batch_size)
 
     return run
 
@@ -72,6 +76,7 @@ def _torch_loop(name: str) -> Callable[[], Any]:
 def _scanned_epochs(name: str) -> Callable[[], Any]:
     job = _JOBS[name]
     (x, y), sgd = job.data(), optax.sgd(0.01)
+    jax.devices()  # Starts the back end off the clock.
 
     @jax.jit
     def epoch(params: Any, key: jax.Array, x: jax.Array, y: jax.Array) -> Any:

@@ -1,4 +1,4 @@
-"""Time one job as each contender does it."""
+"""Time one job as each contender does it, on JAX's default back end."""
 
 import importlib.util
 import multiprocessing
@@ -33,32 +33,79 @@ class Case(NamedTuple):
     repeat: bool = True
 
     def run(self) -> dict[str, Timing]:
-        present = {k: v for k, v in self.contenders.items() if HAS_TORCH or k[:5] != "torch"}
-        if not self.fresh:
-            return {k: _time(v, self.repeat)._replace(peak_bytes=None) for k, v in present.items()}
-        context = multiprocessing.get_context("forkserver")
-        with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
-            return {k: pool.submit(_time, v, self.repeat).result() for k, v in present.items()}
+        timings = {}
+        for name, setup in self.contenders.items():
+            in_torch = name.startswith("torch")
+            if in_torch and not HAS_TORCH:
+                continue
+            meter = _meter(in_torch)
+            if self.fresh:
+                with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
+                    timings[name] = pool.submit(_time, setup, meter, self.repeat).result()
+            else:
+                timings[name] = _time(setup, meter, self.repeat)._replace(peak_bytes=None)
+        return timings
 
 
-def _time(setup: Setup, repeat: bool) -> Timing:
+class _OnCpu:
+    """How to wait for a job, and how to read the most memory that was in use."""
+
+    def prepare(self) -> None:
+        jax.clear_caches()
+
+    def wait(self, result: object) -> None:
+        jax.block_until_ready(result)
+
+    def peak_bytes(self) -> int:
+        unit = 1 if sys.platform == "darwin" else 1024
+        return unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+class _JaxOnAccelerator(_OnCpu):
+    def peak_bytes(self) -> int:
+        return jax.local_devices()[0].memory_stats()["peak_bytes_in_use"]
+
+
+class _TorchOnGpu(_OnCpu):
+    def prepare(self) -> None:
+        import torch
+
+        torch.set_float32_matmul_precision("high")  # TensorFloat-32, which is JAX's default.
+        torch.zeros(1, device="cuda")  # Starts CUDA off the clock, as JAX's setups do.
+
+    def wait(self, result: object) -> None:
+        sys.modules["torch"].cuda.synchronize()
+
+    def peak_bytes(self) -> int:
+        return sys.modules["torch"].cuda.max_memory_allocated()
+
+
+def torch_device() -> str:
+    """Where PyTorch must run to be compared with JAX."""
+    return "cuda" if jax.default_backend() == "gpu" else "cpu"
+
+
+def _meter(in_torch: bool) -> _OnCpu:
+    if in_torch:
+        return _TorchOnGpu() if torch_device() == "cuda" else _OnCpu()
+    return _OnCpu() if jax.default_backend() == "cpu" else _JaxOnAccelerator()
+
+
+def _time(setup: Setup, meter: _OnCpu, repeat: bool) -> Timing:
     """The first call with empty caches, and the median of 7 to 200 more."""
-    jax.clear_caches()
-    job, times = setup(), list[float]()
+    meter.prepare()
+    job = setup()
 
     def clock() -> float:
         start = time.perf_counter()
-        jax.block_until_ready(job())
+        meter.wait(job())
         return time.perf_counter() - start
 
-    before = _peak_bytes()
-    first, peak = clock(), _peak_bytes() - before
+    before = meter.peak_bytes()
+    first = clock()
+    peak = meter.peak_bytes() - before
+    times: list[float] = []
     # A slow job gets fewer than 7: as many as it can start within 2 s.
     while repeat and sum(times) < (2 if len(times) < 7 else 0.2) and len(times) < 200:
         times.append(clock())
     return Timing(first, statistics.median(times) if times else None, peak)
-
-
-def _peak_bytes() -> int:
-    unit = 1 if sys.platform == "darwin" else 1024
-    return unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

@@ -11,7 +11,7 @@ import numpy as np
 
 import jinit
 from benchmarks import models
-from benchmarks.speed.timing import Case
+from benchmarks.speed.timing import Case, torch_device
 from benchmarks.starts import cross_entropy_for
 
 _MODELS: dict[str, tuple[Any, tuple[int, ...]]] = {
@@ -119,8 +119,14 @@ def _torch_lsuv() -> Callable[[], Any]:
 
     from benchmarks import torch_models
 
-    x = torch_models.images(_load("30 convolutions", 64)[1])
-    return lambda: lsuv.lsuv_with_singlebatch(torch_models.conv_stack(30, 32), x, verbose=False)
+    device = torch_device()
+    x = torch_models.images(_load("30 convolutions", 64)[1]).to(device)
+
+    def run() -> Any:
+        model = torch_models.conv_stack(30, 32).to(device)
+        return lsuv.lsuv_with_singlebatch(model, x, device=device, verbose=False)
+
+    return run
 
 
 def _pass(name: str) -> tuple[Any, jinit.Network, Any, jax.Array, Any]:

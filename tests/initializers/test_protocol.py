@@ -110,7 +110,7 @@ def test_wide_dtypes(init, key, dtype):
 
 @pytest.mark.parametrize("axes", [AxisType.Auto, AxisType.Explicit], ids=str)
 def test_values_do_not_depend_on_the_mesh(init, key, axes):
-    mesh = jax.make_mesh((4, 2), ("x", "y"), axis_types=(axes, axes))
+    mesh = jax.make_mesh((4, 2), ("x", "y"), axis_types=(axes, axes), devices=jax.devices("cpu"))
     sharding = NamedSharding(mesh, PartitionSpec("x", "y"))
     weights = init(key, SHAPE, out_sharding=sharding)
     assert weights.sharding.is_equivalent_to(sharding, 2)

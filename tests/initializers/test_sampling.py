@@ -91,7 +91,7 @@ def test_truncation_against_scipy(bounds, key):
 def test_eager_jitted_and_sharded_calls_give_the_same_bits(init, key):
     shape = (520, 520)
     eager = init(key, shape)
-    mesh = jax.make_mesh((8,), ("x",), axis_types=(AxisType.Explicit,))
+    mesh = jax.make_mesh((8,), ("x",), axis_types=(AxisType.Explicit,), devices=jax.devices("cpu"))
     with jax.set_mesh(mesh):
         sharded = init(key, shape, out_sharding=PartitionSpec(None, "x"))
     np.testing.assert_array_equal(eager, sharded)
@@ -114,7 +114,7 @@ def test_eager_weights_follow_the_key_and_can_be_donated(key):
 @pytest.mark.parametrize("axes", [AxisType.Auto, AxisType.Explicit], ids=str)
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "complex64"])
 def test_each_device_holds_only_its_shard(axes, dtype, key):
-    mesh = jax.make_mesh((8,), ("x",), axis_types=(axes,))
+    mesh = jax.make_mesh((8,), ("x",), axis_types=(axes,), devices=jax.devices("cpu"))
     sharding = NamedSharding(mesh, PartitionSpec(None, "x"))
     draw = jax.jit(lambda key: jinit.he_normal()(key, (1024, 1024), dtype, sharding))
     with jax.set_mesh(mesh):

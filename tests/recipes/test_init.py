@@ -84,7 +84,7 @@ def test_boxes_and_shardings(key):
     boxed = nn.with_partitioning(nn.initializers.zeros, (None, "model"))
     model = zoo.mlp(classes=8, kernel_init=boxed, param_dtype=jnp.bfloat16)
     plain = jinit.init(key, jinit.trace(model, X))
-    mesh = jax.make_mesh((8,), ("model",), (AxisType.Auto,))
+    mesh = jax.make_mesh((8,), ("model",), (AxisType.Auto,), devices=jax.devices("cpu"))
     with jax.set_mesh(mesh):
         sharded = jinit.init(key, jinit.trace(model, X))
     box = sharded["params"]["Dense_1"]["kernel"]
