@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, numpy as jnp
 
 from jinit.calibration.regions import rescale
-from jinit.network.layer import Part
+from jinit.network.layer import Part, Region, number_pieces, part_name
 from jinit.network.network import Bound
 from jinit.network.replay import evaluate, substitute
 
@@ -28,14 +28,16 @@ class FirstStep:
     @functools.cached_property
     def parts(self) -> dict[str, Part]:
         """Each weight and bias once, by name."""
-        return dict(
-            {
-                part.region: (f"{path}{layer.name.removeprefix(layer.path)}", part)
-                for layer in self.bound.net.layers
-                for path, part in ((layer.path, layer.kernel_part), (layer.bias, layer.bias_part))
-                if part
-            }.values()
-        )
+        named: dict[Region, tuple[str, Part]] = {}
+        for layer in self.bound.net.layers:
+            for path, part in ((layer.path, layer.kernel_part), (layer.bias, layer.bias_part)):
+                if path is not None and part is not None:
+                    named[part.region] = part_name(path, layer.block, None), part
+        pieces = number_pieces(named.values())
+        return {
+            part_name(name, None, pieces.get((name, region))): part
+            for region, (name, part) in named.items()
+        }
 
     @property
     def edges(self) -> np.ndarray:

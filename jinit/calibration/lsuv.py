@@ -16,6 +16,7 @@ from jinit.initializers.base import Scale
 from jinit.network.convolutions import compile_for_backend
 from jinit.network.layer import Layer
 from jinit.network.network import Network, check_network
+from jinit.network.overlaps import overlapping
 from jinit.network.program import Value
 from jinit.network.replay import can_tap, replay
 from jinit.recipes.rules import Names, select
@@ -23,6 +24,8 @@ from jinit.tables import Tabular, table
 
 Uses = tuple[Layer, ...]
 """The uses of one weight, in execution order."""
+
+_ROUNDING_ERRORS = 1000  # How many can add up in one output, when its terms mostly cancel.
 
 
 @jax.tree_util.register_dataclass
@@ -90,11 +93,12 @@ def lsuv(
         raise ValueError("target must be above zero. For zero weights, use jinit.zeros in a rule.")
     bound = check_network(net).bind(params, inputs, kwargs)
     weights, unscalable = _choose(bound.net, select(bound.net, path, kind, role, where))
-    if (signature := ("lsuv", weights)) not in net.cache:
-        measure = functools.partial(_measure, bound.net, weights)
-        net.cache[signature] = compile_for_backend(measure, bound.net.program)
-    stds, factors, zeros = net.cache[signature](bound.leaves, bound.inputs, target)
-    names = [uses[0].name for uses in weights]
+    names = tuple(uses[0].name for uses in weights)
+    measure = functools.partial(_measure, bound.net, weights)
+    compiled = net.cache.get(
+        ("lsuv", bound.net.identity, names), lambda: compile_for_backend(measure, bound.net.program)
+    )
+    stds, factors, zeros = compiled(bound.leaves, bound.inputs, target)
     factors = _checked(names, stds, factors)
     parts = {
         part.region: (part, factor)
@@ -115,12 +119,14 @@ def _choose(net: Network, chosen: Sequence[Layer]) -> tuple[tuple[Uses, ...], An
         by_region[layer.kernel_part.region].append(layer)
         by_columns[layer.site.output, layer.site.columns].append(layer)
         by_bias[layer.bias_part and layer.bias_part.region].add(layer.kernel_part.region)
+    shared = overlapping(layer.kernel_part for layer in net.layers)
     wanted, weights, unscalable = set(chosen), [], []
     for uses in (uses for uses in by_region.values() if not wanted.isdisjoint(uses)):
         first, sites = uses[0], [layer.site for layer in uses]
         obstacles = {
             "is recurrent, and first sees an empty state": first.role == "recurrent",
             f"is first used as {first.kind}": first not in wanted,
+            "shares some of its entries with another weight": first.kernel_part.region in shared,
             "lies where replay cannot reach": not all(can_tap(x.output) for x in sites),
             "shares its output or bias with another weight": any(
                 len(by_columns[x.site.output, x.site.columns]) > 1
@@ -146,8 +152,7 @@ def _measure(
             at_product[layer.site.op.output].append(number)
     firsts = [uses[0] for uses in weights]
     zeros = [~x.kernel_part.slices(leaves).any(axis=1) for x in firsts]
-    floats = [x for x in inputs if jnp.issubdtype(x.dtype, jnp.inexact)]
-    has_data = len(floats) < len(inputs) or jnp.array([x.any() for x in floats]).any()
+    has_data = _has_data(net, inputs)
 
     def factor(number: int, stds: Array) -> Array:
         return jnp.where(zeros[number], 1, target / stds)
@@ -157,7 +162,7 @@ def _measure(
         for number in at_product.get(value, ()):  # A bias alone would give a std, but a false one.
             alive[number] = has_data & y.any()
         for (number, layer), row in zip(at_output.get(value, ()), rows or (), strict=True):
-            std = layer.site.units(y).astype(jnp.result_type(float, y)).std((0, 2))
+            std = _std_beyond_rounding(layer.site.units(y))
             std = jnp.where(alive[number], std, 0).astype(stds[number].dtype)
             known = stds[number][row]
             stds[number] = stds[number].at[row].set(jnp.where(known < 0, std, known))
@@ -170,6 +175,24 @@ def _measure(
     found = stds, [factor(*pair) for pair in enumerate(stds)], zeros
     shaped = ([a.reshape(x.stack) for a, x in zip(each, firsts, strict=True)] for each in found)
     return next(shaped), next(shaped), next(shaped)
+
+
+def _has_data(net: Network, inputs: list[Array]) -> Array:
+    """Whether the batch is more than zeros, or than one number that a batch norm would subtract."""
+    if not all(jnp.issubdtype(x.dtype, jnp.inexact) for x in inputs):
+        return jnp.array(True)
+    centres = any(layer.norm == "batch" for layer in net.layers)
+    return jnp.array(
+        [jnp.any(x.ravel() != (x.ravel()[:1] if centres else 0)) for x in inputs]
+    ).any()
+
+
+def _std_beyond_rounding(units: Array) -> Array:
+    """The std of each expert's outputs, or 0 if rounding errors could explain it."""
+    units = units.astype(jnp.promote_types(units.dtype, float))
+    std = units.std((0, 2))
+    rounding = _ROUNDING_ERRORS * jnp.finfo(std.dtype).eps * jnp.abs(units.mean((0, 2)))
+    return jnp.where(std < rounding, 0, std)
 
 
 def _checked(names: Sequence[str], stds: list[Array], factors: list[Array]) -> list[Array]:

@@ -34,17 +34,19 @@ def diagnose(
     (False, ['no-gradient'])
     """
     bound = check_network(net).bind(params, inputs, kwargs)
-    net = bound.net
+    now = bound.net
     if any(isinstance(x, jax.core.Tracer) for x in (*bound.leaves, *bound.inputs)):
         raise TypeError("diagnose returns plain data and compiles itself. Call it outside jit.")
-    if not net.layers:
+    if not now.layers:
         raise ValueError("There is no layer to diagnose. print(net) says why, leaf by leaf.")
     hoisted, captured = None, list[Any]()
     if loss is not None:
-        hoisted, captured = hoist_loss(loss, net.output_tree, net.program.outputs)
-    if (signature := ("diagnose", hoisted)) not in net.cache:
-        net.cache[signature] = Instrument(net, hoisted, on_host=jax.default_backend() == "cpu")
-    measured = net.cache[signature].measure(bound.leaves, bound.inputs, captured)
+        hoisted, captured = hoist_loss(loss, now.output_tree, now.program.outputs)
+    instrument = net.cache.get(
+        ("diagnose", now.identity, hoisted),
+        lambda: Instrument(now, hoisted, on_host=jax.default_backend() == "cpu"),
+    )
+    measured = instrument.measure(bound.leaves, bound.inputs, captured)
     entropies = tuple(x.entropy for x in measured.attention)
     return Report(
         tuple(map(_layer_report, measured.layers)), find(measured), measured.loss, entropies

@@ -17,7 +17,7 @@ def log_tensorboard(report: Any, writer: Any, step: int) -> None:
     if isinstance(writer, str | os.PathLike):
         # The suffix keeps the files of calls within one second apart, and in order.
         suffix, module = f".{time.time_ns()}", require("tensorboardX", "tensorboard")
-        with module.SummaryWriter(os.fspath(writer), filename_suffix=suffix) as own:
+        with module.SummaryWriter(os.path.expanduser(writer), filename_suffix=suffix) as own:
             return log_tensorboard(report, own, step)
     for name, value in _scalars(report):
         writer.add_scalar(name, value, step)

@@ -4,29 +4,34 @@ import dataclasses
 import math
 import statistics
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
 from jax import Array, numpy as jnp
 
 from jinit.diagnosis.finding import restart
+from jinit.diagnosis.loss_scale import check_loss, room_to_fall
 from jinit.initializers.arguments import as_count, as_scale
 from jinit.network.closures import hoist_loss
 from jinit.network.convolutions import compile_for_backend
-from jinit.network.network import Network, check_network
-from jinit.network.replay import evaluate, substitute
+from jinit.network.network import Bound, Network, check_network
+from jinit.network.replay import evaluate
+from jinit.network.trainable import Trainable
+from jinit.network.trees import Flat
 from jinit.tables import Tabular, table
 
 _LOWEST_RATE, _HIGHEST_RATE = 1e-4, 3.0
-_PROGRESS, _SETBACK = 0.02, 0.5  # As shares of the first loss.
+_PROGRESS, _SETBACK, _EXPLOSION = 0.02, 0.5, 4.0  # In units of the first loss's room to fall.
+
+Verdict: TypeAlias = Literal["stalled", "learning", "exploding"]
 
 
 class Trial(NamedTuple):
     rate: float
     losses: tuple[float, ...]
     """Before the first step, and after each."""
-    verdict: Literal["stalled", "learning", "exploding"]
+    verdict: Verdict
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -70,7 +75,8 @@ def probe_rates(
         params: The start.
         *inputs: A batch of real data.
         loss: `outputs -> losses`.
-        optimizer: A function from a rate to an optax optimizer. The default is `optax.sgd`.
+        optimizer: A function from a rate to an optax optimizer. The default is `optax.sgd`. It
+            sees the model's own tree of parameters, so masks work.
         rates: The default is 1e-4, and half-decades through `0.1 / √fan_in` up to about 3.
         steps: At each rate.
         **kwargs: Passed on to the model.
@@ -81,35 +87,73 @@ def probe_rates(
     """
     import optax
 
-    bound, make = check_network(net).bind(params, inputs, kwargs), optimizer or optax.sgd
-    net, steps = bound.net, as_count("steps", steps)
+    bound = check_network(net).bind(params, inputs, kwargs)
+    net, make, steps = bound.net, optimizer or optax.sgd, as_count("steps", steps)
+    if any(x.size == 0 for x in Flat.of(inputs).arrays[:1]):
+        raise ValueError("The batch is empty. Pass one or more real examples.")
     hoisted, captured = hoist_loss(loss, net.output_tree, net.program.outputs)
     rates = sorted(as_scale("A rate", x) for x in (_usual_rates(net) if rates is None else rates))
     if not rates:
         raise ValueError("rates is empty. Leave it out to try the usual ones.")
+    data = jax.tree.map(jnp.asarray, (bound.leaves, bound.inputs, captured))
+    trainable = _in_optimizers_tree(net, make(rates[0]))
 
-    def step(weights: Any, state: Any, rate: Array, data: Any) -> tuple[Array, Any, Any]:
+    def step(weights: Any, state: Any, rate: Array, data: Any) -> tuple[Array, Any, Any, Any]:
         leaves, inputs, captured = data
 
-        def objective(weights: dict[int, Array]) -> Array:
-            return hoisted(captured, evaluate(net.program, substitute(leaves, weights) + inputs))
+        def objective(weights: Any) -> tuple[Array, list[Array]]:
+            outputs = evaluate(net.program, trainable.merge(weights, leaves) + inputs)
+            return hoisted(captured, outputs), outputs
 
-        value, gradients = jax.value_and_grad(objective)(weights)
+        (value, outputs), gradients = jax.value_and_grad(objective, has_aux=True)(weights)
         updates, state = make(rate).update(jax.tree.map(jnp.conj, gradients), state, weights)
-        return value, optax.apply_updates(weights, updates), state
+        return value, outputs, optax.apply_updates(weights, updates), state
 
-    compiled, trials = compile_for_backend(step, net.program), []
-    data = jax.tree.map(jnp.asarray, (bound.leaves, bound.inputs, captured))
-    for rate in rates:
-        weights = {leaf: data[0][leaf] for leaf in net.analysis.trainable}
-        state, losses = make(rate).init(weights), []
+    compiled = compile_for_backend(step, net.program)
+    start = trainable.tree(data[0])
+
+    def train(rate: float) -> tuple[float, ...]:
+        weights, state, losses = start, make(rate).init(start), []
         for _ in range(steps + 1):
-            value, weights, state = compiled(weights, state, np.float32(rate), data)
+            value, _, weights, state = compiled(weights, state, np.float32(rate), data)
             losses.append(float(value))
             if not math.isfinite(losses[-1]):
                 break
-        trials.append(Trial(rate, tuple(losses), _verdict(losses)))
-    return RateProbe(tuple(trials), *_recommend(trials))
+        return tuple(losses)
+
+    first, outputs, *_ = compiled(start, make(rates[0]).init(start), np.float32(rates[0]), data)
+    room = room_to_fall(hoisted, captured, outputs)
+    # Before the weights' scale is blamed, rule out the other causes.
+    if not math.isfinite(first):  # Otherwise an infinity is harmless, as in a mask.
+        _check_finite(bound)
+    if room == 0:
+        check_loss(hoisted, captured, outputs)
+
+    trials = []
+    for each in rates:
+        losses = train(each)
+        trials.append(Trial(rate=each, losses=losses, verdict=_verdict(losses, room)))
+    rate, advice = _recommend(trials)
+    return RateProbe(trials=tuple(trials), rate=rate, advice=advice)
+
+
+def _in_optimizers_tree(net: Network, optimizer: Any) -> Trainable:
+    """The trained part of the parameters, unless the optimizer's masks are for the whole tree."""
+    part = Trainable(net.adapter, net.template)
+    try:
+        jax.eval_shape(optimizer.init, part.tree(net.template.arrays))
+    except (ValueError, KeyError):
+        whole = dataclasses.replace(net.adapter, trained_part=lambda tree: tree)
+        return Trainable(whole, net.template)
+    return part
+
+
+def _check_finite(bound: Bound) -> None:
+    named = [("The batch", x) for x in bound.inputs]
+    named += zip(bound.net.template.paths, bound.leaves, strict=True)
+    for name, array in named:
+        if jnp.issubdtype(array.dtype, jnp.inexact) and not jnp.isfinite(array).all():
+            raise ValueError(f"{name} holds NaN or infinity, so no rate can learn. Replace those.")
 
 
 def _usual_rates(net: Network) -> list[float]:
@@ -118,13 +162,13 @@ def _usual_rates(net: Network) -> list[float]:
     return [_LOWEST_RATE, *(x for x in ladder if 1.5 * _LOWEST_RATE < x <= _HIGHEST_RATE)]
 
 
-def _verdict(losses: Sequence[float]) -> Any:
-    first, size = losses[0], abs(losses[0])
-    if not np.isfinite(losses).all() or max(losses) > first + 4 * size:
+def _verdict(losses: Sequence[float], room: float) -> Verdict:
+    first = losses[0]
+    if not np.isfinite(losses).all() or max(losses) > first + _EXPLOSION * room:
         return "exploding"
-    if losses[-1] < first - _PROGRESS * size:
+    if losses[-1] < first - _PROGRESS * room:
         return "learning"
-    return "exploding" if max(losses) > first + _SETBACK * size else "stalled"
+    return "exploding" if max(losses) > first + _SETBACK * room else "stalled"
 
 
 def _recommend(trials: Sequence[Trial]) -> tuple[float | None, str]:

@@ -109,6 +109,10 @@ class Initializer(abc.ABC):
         """This initializer for a `(slices, *window, in, out)` kernel with these true fans."""
         return self
 
+    def rearranged(self, arrange: Callable[[Any], Array]) -> Self:
+        """This initializer, with `arrange` applied to any mask that is laid out like the leaf."""
+        return self
+
     @property
     def needs_layout(self) -> bool:
         """Whether it matters how the axes are arranged, even if the fans are known."""

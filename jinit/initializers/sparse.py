@@ -1,6 +1,7 @@
 """Kernels in which only some connections exist."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, Self
 
 import jax
@@ -60,6 +61,12 @@ class Masked(Initializer):
             return self
         inner = self.initializer.for_layer(fan_in, fan_out, groups)
         return dataclasses.replace(self, initializer=inner)
+
+    def rearranged(self, arrange: Callable[[Any], Array]) -> Self:
+        inner = self.initializer
+        if isinstance(inner, Initializer):
+            inner = inner.rearranged(arrange)
+        return dataclasses.replace(self, initializer=inner, mask=arrange(self.mask))
 
     @property
     def needs_layout(self) -> bool:

@@ -12,10 +12,14 @@ import jax
 class Adapter:
     """What jinit needs to know about a model, whatever its framework."""
 
+    definition: Any
+    """The model without its parameters."""
     apply: Callable[..., tuple[Any, Any]]
     """`(params, key, *inputs, **kwargs) -> (outputs, params with updated statistics)`."""
     is_trainable: Callable[[tuple[Any, ...], Any], bool]
     """From a leaf's key path and the box around it."""
+    trained_part: Callable[[Any], Any]
+    """The part of the parameters that this framework's users give an optimizer."""
     init: Callable[..., Any] | None = None
     """`(key, *inputs, **kwargs) -> params`, if the model can make its own."""
     params: Any = None
@@ -37,7 +41,12 @@ def adapt(model: Any) -> Adapter:
     def apply(params: Any, key: Any, *inputs: Any, **kwargs: Any) -> tuple[Any, Any]:
         return model(params, *inputs, **kwargs), params
 
-    return Adapter(apply, lambda path, box: True)
+    return Adapter(
+        definition=model,
+        apply=apply,
+        is_trainable=lambda path, box: True,
+        trained_part=lambda params: params,
+    )
 
 
 def is_nnx_module(value: Any) -> bool:
@@ -55,6 +64,16 @@ def is_box(value: Any) -> bool:
     return bool(meta and isinstance(value, meta.AxisMetadata)) or bool(
         nnx and isinstance(value, nnx.Variable)
     )
+
+
+def check_immutable(path: str, leaf: Any) -> None:
+    """Refuse a leaf that is changed in place, which a pure function cannot take or return."""
+    is_hijax_variable = is_box(leaf)  # Any other box has its array as its leaf.
+    if is_hijax_variable or isinstance(leaf, jax.Ref):
+        raise TypeError(
+            f"{path} is a mutable reference, and jinit needs plain arrays. For NNX, pass "
+            "nnx.with_vars(model, ref=False, hijax=False); otherwise pass ref[...]."
+        )
 
 
 def _linen(model: Any, linen: Any) -> Adapter:
@@ -84,7 +103,13 @@ def _linen(model: Any, linen: Any) -> Adapter:
             outputs, updates = model.apply(params, *inputs, **kwargs)
         return outputs, type(params)({**params, **updates})
 
-    return Adapter(apply, lambda path, box: path[0].key == "params", init)
+    return Adapter(
+        definition=model,
+        apply=apply,
+        is_trainable=lambda path, box: path[0].key == "params",
+        trained_part=lambda variables: variables["params"],
+        init=init,
+    )
 
 
 def _nnx(model: Any, nnx: Any) -> Adapter:
@@ -94,6 +119,10 @@ def _nnx(model: Any, nnx: Any) -> Adapter:
         copy = nnx.merge(graph, params, copy=True)
         return copy(*inputs, **kwargs), nnx.state(copy)
 
-    # A copy, because the state's variables are the model's own and would follow its updates.
-    snapshot = jax.tree.map(lambda leaf: leaf, state)
-    return Adapter(apply, lambda path, box: isinstance(box, nnx.Param), params=snapshot)
+    return Adapter(
+        definition=graph,
+        apply=apply,
+        is_trainable=lambda path, box: isinstance(box, nnx.Param),
+        trained_part=lambda state: nnx.filter_state(state, nnx.Param),
+        params=state,
+    )

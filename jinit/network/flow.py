@@ -11,7 +11,7 @@ from jinit.network.program import COPIES, REARRANGEMENTS, SLICES, Op, Program, V
 
 Norm = Literal["batch", "layer"]
 
-_MOVES = (
+MOVES = (
     REARRANGEMENTS
     | SLICES
     | {"concatenate", "stack", "tile", "pad", "rev", "neg", "add", "add_any", "sub"}
@@ -60,7 +60,7 @@ class Flow:
     def carriers(self, op: Op) -> list[Value]:
         """The operands that the op passes on without a kernel or an activation."""
         signals = [x for x in op.inputs if x in self.signals and x not in self.normalizers]
-        if op.name in _MOVES:
+        if op.name in MOVES:
             return [x for x in signals if x not in self._statistics and x.dtype.kind in "fcV"]
         if op.name in ("gather", "dynamic_slice"):
             return [x for x in signals if x is op.inputs[0]]

@@ -1,18 +1,21 @@
-"""All that touches a jaxpr. `jax.extend` promises no compatibility, so only this file does."""
+"""Open, run and differentiate jaxprs. `jax.extend` may change, so only this file imports it."""
 
 import functools
 import itertools
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
-import numpy as np
+from jax import numpy as jnp
 from jax.extend import core
 
 from jinit.network.program import Loop, Op, Program, Value
 
-_CALLS = frozenset({"jit", "pjit", "closed_call", "remat", "remat2", "checkpoint"})
-_CUSTOM_DERIVATIVES = frozenset({"custom_jvp_call", "custom_vjp_call"})
+Jaxpr: TypeAlias = Any
+Equation: TypeAlias = Any
+
+CALLS = frozenset({"jit", "pjit", "closed_call", "remat", "remat2", "checkpoint"})
+CUSTOM_DERIVATIVES = frozenset({"custom_jvp_call", "custom_vjp_call"})
 
 
 def flatten(jaxpr: Any, leaves: int) -> Program:
@@ -33,18 +36,18 @@ def constant_outputs(jaxpr: Any) -> dict[int, Any]:
     numbers: dict[Any, Any] = {}
 
     def number(atom: Any) -> Any:
-        return atom.val if isinstance(atom, core.Literal) else numbers.get(atom)
+        return atom.val if is_literal(atom) else numbers.get(atom)
 
     for eqn in jaxpr.eqns:
         if eqn.primitive.name == "broadcast_in_dim":
             numbers[eqn.outvars[0]] = number(eqn.invars[0])
-    found = enumerate(map(number, _open(jaxpr).outvars))
+    found = enumerate(map(number, body_of(jaxpr).outvars))
     return {position: value for position, value in found if value is not None}
 
 
 def only_outputs(jaxpr: Any, positions: Sequence[int]) -> Callable[..., Sequence[Any]]:
     """The jaxpr as a function that computes only these outputs."""
-    body = _open(jaxpr)
+    body = body_of(jaxpr)
     outputs = [body.outvars[position] for position in positions]
     needed, eqns = set(map(id, outputs)), []
     for eqn in reversed(body.eqns):
@@ -54,29 +57,53 @@ def only_outputs(jaxpr: Any, positions: Sequence[int]) -> Callable[..., Sequence
     return functools.partial(_interpret, body, eqns[::-1], outputs, jaxpr.consts)
 
 
-def without_constants(jaxpr: Any) -> tuple[Hashable, Callable[..., Sequence[Any]], list[Any]]:
-    """What identifies the computation, it as `f(constants, *arguments)`, and those constants."""
-    body, outer, program = _open(jaxpr), set(map(id, jaxpr.consts)), flatten(jaxpr, 0)
+class Hoisted(NamedTuple):
+    """A jaxpr that takes its constants as its first arguments, and so serves for any values."""
 
-    def describe(value: Value) -> Hashable:
-        is_inner = value.constant is not None and id(value.constant) not in outer
-        return (
-            value.index,
-            value.shape,
-            value.dtype,
-            is_inner and as_numbers(value.constant).tobytes(),
-        )
+    invars: list[Any]
+    eqns: list[Equation]
+    outvars: list[Any]
+    constvars: tuple[()] = ()
 
-    ops = [(op.name, repr(op.params), *map(describe, op.inputs)) for op in program.ops]
-    loops = {(x.length, x.reverse): None for op in program.ops for x in op.loops}
-    identity = *ops, *loops, *map(describe, program.outputs)
-    return identity, functools.partial(_interpret, body, body.eqns, body.outvars), jaxpr.consts
+    def __call__(self, *arguments: Any) -> Sequence[Any]:
+        return _interpret(self, self.eqns, self.outvars, (), *arguments)
 
 
-def as_numbers(constant: Any) -> np.ndarray:
-    """A constant on the host. A key becomes its integers."""
-    is_key = jax.dtypes.issubdtype(getattr(constant, "dtype", float), jax.dtypes.prng_key)
-    return np.asarray(jax.random.key_data(constant) if is_key else constant)
+def hoist_constants(jaxpr: Jaxpr) -> tuple[Hoisted, list[Any]]:
+    """Take out the arrays and numbers of a jaxpr's top level."""
+    body = body_of(jaxpr)
+    variables, constants = list(body.constvars), list(constants_of(jaxpr))
+
+    def hoist(atom: Any) -> Any:
+        if not is_literal(atom):
+            return atom
+        variables.append(core.Var(atom.aval))
+        constants.append(atom.val)
+        return variables[-1]
+
+    eqns = [eqn.replace(invars=[hoist(atom) for atom in eqn.invars]) for eqn in body.eqns]
+    return Hoisted(invars=[*variables, *body.invars], eqns=eqns, outvars=body.outvars), constants
+
+
+def derivative_of(call: Equation) -> Jaxpr:
+    """What a call with a custom derivative computes when it is differentiated."""
+    avals = _avals(call.invars)
+    first = call.params.get("num_consts", 0)  # The rule does not cover what it closed over.
+    varied = [i for i in range(first, len(avals)) if jnp.issubdtype(avals[i].dtype, jnp.inexact)]
+
+    def differentiate(*operands: Any) -> Any:
+        def function(*values: Any) -> list[Any]:
+            new = dict(zip(varied, values, strict=True))
+            results = _run(call, *(new.get(i, operand) for i, operand in enumerate(operands)))
+            return [result for result in results if jnp.issubdtype(result.dtype, jnp.inexact)]
+
+        values = [operands[i] for i in varied]
+        if call.primitive.name == "custom_jvp_call":
+            return jax.jvp(function, values, values)
+        results, pull_back = jax.vjp(function, *values)
+        return results, pull_back(results)
+
+    return jax.make_jaxpr(differentiate)(*avals)
 
 
 def _interpret(
@@ -89,7 +116,7 @@ def _interpret(
     values = dict(zip([*body.constvars, *body.invars], [*constants, *arguments], strict=True))
 
     def read(atom: Any) -> Any:
-        return atom.val if isinstance(atom, core.Literal) else values[atom]
+        return atom.val if is_literal(atom) else values[atom]
 
     for eqn in eqns:
         values.update(zip(eqn.outvars, _run(eqn, *map(read, eqn.invars)), strict=True))
@@ -124,19 +151,19 @@ class _Builder:
     def inline(
         self, jaxpr: Any, arguments: list[Value], steps: list[Op | Loop], loops: tuple[Loop, ...]
     ) -> list[Value]:
-        body = _open(jaxpr)
+        body = body_of(jaxpr)
         values = dict(zip(body.invars, arguments, strict=True))
-        for var, constant in zip(body.constvars, getattr(jaxpr, "consts", ()), strict=True):
+        for var, constant in zip(body.constvars, constants_of(jaxpr), strict=True):
             values[var] = self.value(var.aval, constant)
 
         def read(atom: Any) -> Value:
-            return self.value(atom.aval, atom.val) if type(atom) is core.Literal else values[atom]
+            return self.value(atom.aval, atom.val) if is_literal(atom) else values[atom]
 
         for eqn in body.eqns:
             name, inputs = eqn.primitive.name, list(map(read, eqn.invars))
-            if name in _CALLS:
-                outputs = self.inline(_body(eqn), inputs, steps, loops)
-            elif name in _CUSTOM_DERIVATIVES:
+            if name in CALLS:
+                outputs = self.inline(called_by(eqn), inputs, steps, loops)
+            elif name in CUSTOM_DERIVATIVES:
                 outputs = self._sealed(eqn, inputs, steps, loops)
             elif name == "scan":
                 outputs = self._scan(eqn, inputs, steps, loops)
@@ -151,7 +178,7 @@ class _Builder:
     ) -> list[Value]:
         """Open the call for analysis, but replay it whole, so that gradients stay the model's."""
         first = len(self.ops)
-        inner = self.inline(_body(eqn), inputs, [], loops)
+        inner = self.inline(called_by(eqn), inputs, [], loops)
         for op in self.ops[first:]:
             for output in op.outputs:
                 output.sealed = True
@@ -163,7 +190,7 @@ class _Builder:
         self, eqn: Any, inputs: list[Value], steps: list[Op | Loop], loops: tuple[Loop, ...]
     ) -> list[Value]:
         loop = Loop(eqn.params["length"], eqn.params["reverse"])
-        inside, body = (*loops, loop), _open(_body(eqn))
+        inside, body = (*loops, loop), body_of(called_by(eqn))
 
         def border(name: str, value: Value, var: Any, loops: tuple[Loop, ...]) -> Value:
             loop.borders.append(op := self.add(name, [value], [var.aval], loops))
@@ -177,7 +204,7 @@ class _Builder:
         for position in range(constants, len(inputs)):
             name = "carry_in" if position < constants + carries else "slice_in"
             arguments.append(border(name, inputs[position], body.invars[position], inside))
-        results = self.inline(_body(eqn), arguments, loop.steps, inside)
+        results = self.inline(called_by(eqn), arguments, loop.steps, inside)
         for op, result in zip(loop.border("carry_in"), results, strict=False):
             op.inputs.append(result)
         steps.append(loop)
@@ -193,11 +220,23 @@ def _run(eqn: Any, *arguments: Any) -> Sequence[Any]:
     return result if eqn.primitive.multiple_results else [result]
 
 
-def _open(jaxpr: Any) -> Any:
+def is_jaxpr(value: Any) -> bool:
+    return hasattr(value, "eqns")
+
+
+def is_literal(atom: Any) -> bool:
+    return isinstance(atom, core.Literal)
+
+
+def constants_of(jaxpr: Jaxpr) -> Sequence[Any]:
+    return getattr(jaxpr, "consts", ())
+
+
+def body_of(jaxpr: Jaxpr) -> Jaxpr:
     return getattr(jaxpr, "jaxpr", jaxpr)
 
 
-def _body(eqn: Any) -> Any:
+def called_by(eqn: Equation) -> Jaxpr:
     return eqn.params["jaxpr" if "jaxpr" in eqn.params else "call_jaxpr"]
 
 

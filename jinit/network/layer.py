@@ -2,7 +2,8 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -26,6 +27,7 @@ Role: TypeAlias = Literal[
     "head",
 ]
 KERNELS = ("dense", "conv")
+Region: TypeAlias = tuple[int, Hashable]
 
 
 class Part(NamedTuple):
@@ -35,7 +37,7 @@ class Part(NamedTuple):
     view: View
 
     @property
-    def region(self) -> tuple[int, object]:
+    def region(self) -> Region:
         """Equal for parts that are the same entries of the same leaf."""
         return self.leaf, self.view.region
 
@@ -131,6 +133,8 @@ class Layer:
     """The kind and role of each other use of the same weights."""
     block: int | None = None
     """Its position in a fused weight."""
+    piece: int | None = None
+    """Its number among the parts of its leaf that would otherwise share a name, as `W[i]` do."""
     stack: tuple[int, ...] = ()
     """The sizes of the scans and the expert axes over which it has separate slices."""
     groups: int = 1
@@ -147,8 +151,8 @@ class Layer:
 
     @property
     def name(self) -> str:
-        """The path, with the block if the weight is fused."""
-        return self.path if self.block is None else f"{self.path}[{self.block}]"
+        """The path, with the block if the weight is fused, and the piece if it has one."""
+        return part_name(self.path, self.block, self.piece)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -169,3 +173,21 @@ class Layer:
         shape = [loop.length if loop in self.site.stacked else 1 for loop in loops]
         numbers = np.arange(self.slices).reshape(*shape, -1)
         return np.broadcast_to(numbers, (*(loop.length for loop in loops), self.site.grouped[1]))
+
+
+def part_name(path: str, block: int | None, piece: int | None) -> str:
+    name = path if block is None else f"{path}[{block}]"
+    return name if piece is None else f"{name}:{piece}"
+
+
+def number_pieces(named: Iterable[tuple[str, Part]]) -> dict[tuple[str, Region], int]:
+    """Where different parts have one name, a number for each, in the order of their leaf."""
+    offsets: dict[str, dict[Region, int]] = defaultdict(dict)
+    for name, part in named:
+        offsets[name][part.region] = part.view.offset
+    numbers = {}
+    for name, by_region in offsets.items():
+        if len(by_region) > 1:
+            for number, region in enumerate(sorted(by_region, key=by_region.__getitem__)):
+                numbers[name, region] = number
+    return numbers

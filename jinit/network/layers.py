@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from jinit.network.flow import Flow
 from jinit.network.fusion import find_blocks
-from jinit.network.layer import KERNELS, Columns, Layer, Part, Site
+from jinit.network.layer import KERNELS, Columns, Layer, Part, Site, number_pieces
 from jinit.network.program import REARRANGEMENTS, Value
 from jinit.network.uses import Use, find_uses
 from jinit.network.views import Axis, NotAView, View, extent, real
@@ -35,6 +35,9 @@ def find_layers(flow: Flow, weights: dict[Value, Joined], paths: Sequence[str]) 
             blocks = find_blocks(result.output, result.layout, result.grouped[2], flow, outputs)
         with contextlib.suppress(NotAView):  # The leaf is then listed as unplaced.
             layers += list(_split(use, weights[use.weight], result, blocks, paths))
+    pieces = number_pieces((layer.name, layer.kernel_part) for layer in layers)
+    for layer in layers:
+        layer.piece = pieces.get((layer.name, layer.kernel_part.region))
     return layers
 
 

@@ -1,26 +1,40 @@
-"""`trace`, and the traced model that it returns."""
+"""`trace`, and the traced model that it returns.
+
+A model can change after it was traced: it is trained, or put in another mode. So a `Network` holds
+the user's own objects, and every tool begins with `current` or `bind`, which read them again.
+"""
 
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, get_args
+from typing import Any
 
 import jax
-from jax import numpy as jnp
 
-from jinit.initializers.activations import as_activation
-from jinit.initializers.arguments import check_choice
-from jinit.initializers.fans import Layout
-from jinit.network import jaxprs, paths
-from jinit.network.adapters import Adapter, adapt
+from jinit.network import jaxprs
+from jinit.network.adapters import Adapter, adapt, is_nnx_module
 from jinit.network.analysis import Analysis, analyse
-from jinit.network.layer import Columns, Kind, Layer, Part, Role, Site
-from jinit.network.program import Op, Program
-from jinit.network.trees import Flat, shape_of
-from jinit.network.views import View
+from jinit.network.cache import Cache
+from jinit.network.given import check_paths, check_value, with_settings
+from jinit.network.identity import Identity, identify_jaxpr
+from jinit.network.jaxprs import Jaxpr
+from jinit.network.layer import Layer
+from jinit.network.overrides import Override
+from jinit.network.program import Program
+from jinit.network.snapshots import Snapshot, take_snapshot
+from jinit.network.trainable import Trainable
+from jinit.network.trees import Flat, own_copy
 from jinit.tables import Tabular, table
 
-_FACTS = [field.name for field in dataclasses.fields(Layer) if field.repr and field.name != "path"]
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Call:
+    """The arguments of `trace`. They are the user's own objects, which may change."""
+
+    model: Any
+    params: Any
+    inputs: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -32,19 +46,19 @@ class Network(Tabular):
     ([(4, 'relu'), (8, None)], {})
     """
 
+    call: Call
     adapter: Adapter
     template: Flat
     """The parameters' structure, shapes and shardings."""
-    values: dict[str, Any]
-    """The parameters that the model or the caller already had, by path."""
-    example: Flat
-    """The `(inputs, kwargs)` that were traced."""
-    own_init: Any
-    """The jaxpr of the model's own init, if it has one."""
+    own_init: Jaxpr | None
+    """The model's own init, if it has one."""
+    jaxpr: Jaxpr
     program: Program
     output_tree: Any
     analysis: Analysis
-    overrides: tuple[tuple[str, int | None, Mapping[str, Any]], ...] = ()
+    snapshot: Snapshot | None
+    """Of all that the trace depended on."""
+    overrides: tuple[Override, ...] = ()
 
     @property
     def layers(self) -> list[Layer]:
@@ -62,56 +76,78 @@ class Network(Tabular):
         found = sum(branch.join.repeats for branch in self.analysis.branches)
         return found or sum(x.site.op.repeats for x in self.layers if x.closes_residual)
 
+    @functools.cached_property
+    def identity(self) -> tuple[Identity, tuple[str, ...], tuple[int, ...]]:
+        """Equal for networks that compute the same, from leaves of the same names and kinds."""
+        return (
+            identify_jaxpr(self.jaxpr),
+            tuple(self.template.paths),
+            tuple(self.analysis.trainable),
+        )
+
+    @functools.cached_property
+    def own_init_identity(self) -> Identity:
+        return identify_jaxpr(self.own_init)
+
+    @functools.cached_property
+    def cache(self) -> Cache:
+        """For compiled programs. Each key holds the identity of what its program computes."""
+        return Cache()
+
     def override(self, path: str, *, block: int | None = None, **facts: Any) -> "Network":
         """A copy in which the layers under `path` have these facts, such as `fan_in` or `role`.
 
         Giving an unplaced leaf a `kind` makes it a layer, of shape `(*window, inputs, outputs)`.
         """
-        facts = _checked(facts)
-        layers, unplaced = list(self.layers), dict(self.unplaced)
-        for leaf, name in enumerate(self.template.paths):
-            if "kind" in facts and name in unplaced and paths.names_leaf(path, name):
-                del unplaced[name]
-                layers.append(_declared_layer(name, leaf, self.program))
-        chosen = [x for x in layers if paths.matches(path, x.path) and block in (None, x.block)]
-        if not chosen:
-            if any(paths.matches(path, name) for name in self.template.paths):
-                raise ValueError(f"{path!r} is no layer. To make it one, name it and give a kind.")
-            raise ValueError(paths.no_match(path, self.template.paths))
-        if "closes_residual" in facts:
-            facts.setdefault("ends_branch", facts["closes_residual"])
-        layers = [dataclasses.replace(x, **facts) if x in chosen else x for x in layers]
-        analysis = self.analysis._replace(layers=layers, unplaced=unplaced)
-        overrides = (*self.overrides, (path, block, facts))
-        return dataclasses.replace(self, analysis=analysis, overrides=overrides)
+        return self._with_overrides([Override(path, block, facts)])
+
+    def current(self, params: Any = None) -> tuple["Network", dict[str, Any]]:
+        """The network as the model is now, and the values that it and `params` hold, by path."""
+        call, given = self.call, Flat.of(params)
+        adapter = adapt(call.model)
+        example = Flat.of((call.inputs, call.kwargs))
+        template = self._template_now(adapter, given)
+        snapshot = _snapshot(adapter, template, example)
+
+        def retrace() -> Network:
+            if adapter.init is None:
+                return _trace(call, adapter, template, example, own_init=None)
+            own_init, made = _trace_own_init(adapter, example)
+            return _trace(call, adapter, made, example, own_init)
+
+        net = self._unless_unchanged("current", snapshot, retrace)
+        check_paths(given, net.template)
+        return net, _held_values(call, adapter, net.template) | given.by_path()
 
     def bind(self, params: Any, inputs: Sequence[Any], kwargs: Mapping[str, Any]) -> "Bound":
-        """This network at the shapes of these inputs, with the arguments of its program."""
-        given = Flat.of(params)
-        self.check_paths(by_path := given.by_path())
-        known = self.values | by_path
-        for path, wanted in zip(self.template.paths, self.template.arrays, strict=True):
-            if path not in known:
+        """The network as it is now for these arguments, with the values on which to replay it."""
+        call, given = self.call, Flat.of(params)
+        if len(inputs) != len(call.inputs):
+            raise ValueError(
+                f"The network was traced with {len(call.inputs)} inputs, but got {len(inputs)}."
+            )
+        is_the_model = is_nnx_module(params) and is_nnx_module(call.model)
+        adapter = adapt(params if is_the_model else call.model)
+        template = self._template_now(adapter, given)
+        check_paths(given, template)
+        values = _held_values(call, adapter, template) | given.by_path()
+        for path, wanted in zip(template.paths, template.arrays, strict=True):
+            if path not in values:
                 raise ValueError(f"params has no value for {path}. Pass all that init returns.")
-            check_shape(path, known[path], wanted)
-        traced_inputs, traced_kwargs = self.example.tree
-        if len(inputs) != len(traced_inputs):
-            raise ValueError(
-                f"The network was traced with {len(traced_inputs)} inputs, but got {len(inputs)}."
-            )
-        example = Flat.of((tuple(inputs), {**traced_kwargs, **kwargs}))
-        leaves = [known[path] for path in self.template.paths]
-        return Bound(self._retraced(example, leaves), leaves, example.arrays, given)
+            check_value(path, values[path], wanted)
+        leaves = [values[path] for path in template.paths]
 
-    def check_paths(self, given: Mapping[str, Any]) -> None:
-        """Refuse parameters that belong to another model, or lack their outer collection."""
-        if self.template.paths and given.keys().isdisjoint(self.template.paths):
-            raise ValueError(
-                f"params has paths like {next(iter(given), None)!r}, but the model's are like "
-                f"{self.template.paths[0]!r}. Pass the whole tree, in the form that init returns."
-            )
+        template = template.abstract(leaves)
+        example = Flat.of((tuple(inputs), {**call.kwargs, **kwargs}))
+        net = self._unless_unchanged(
+            "bound",
+            _snapshot(adapter, template, example),
+            lambda: _trace(call, adapter, template, example, own_init=None),
+        )
+        return Bound(net=net, leaves=leaves, inputs=example.arrays, given=given)
 
     def sections(self) -> Iterator[Any]:
+        net, _ = self.current()
         headers = (
             "layer",
             "kind",
@@ -123,26 +159,39 @@ class Network(Tabular):
             "role",
             "notes",
         )
-        yield table(headers, map(_row, self.layers))
-        for path, reason in self.unplaced.items():
+        yield table(headers, map(_row, net.layers))
+        for path, reason in net.unplaced.items():
             yield f"Not placed: {path} {reason}."
 
     @functools.cached_property
-    def cache(self) -> dict[Any, Any]:
-        """For what is costly to derive from this network, such as compiled functions."""
-        return {}
+    def _later_traces(self) -> Cache:
+        return Cache()
 
-    def _retraced(self, example: Flat, leaves: list[Any]) -> "Network":
-        signature = _signature(example, leaves)
-        if signature == _signature(self.example, self.template.arrays):
+    def _template_now(self, adapter: Adapter, given: Flat) -> Flat:
+        if adapter.init is not None:  # Only tracing its init again could show a change.
+            return self.template
+        held = self.call.params if adapter.params is None else adapter.params
+        return with_settings(Flat.of(held), given, any_form=adapter.params is None).abstract()
+
+    def _unless_unchanged(
+        self, purpose: str, snapshot: Snapshot | None, retrace: Callable[[], "Network"]
+    ) -> "Network":
+        """A new trace with this one's overrides, unless there is one of the same snapshot."""
+
+        def make() -> Network:
+            return retrace()._with_overrides(self.overrides)
+
+        if snapshot is None:
+            return make()
+        if snapshot == self.snapshot:
             return self
-        if signature not in self.cache:
-            template = Flat.of(self.template.rebuild(leaves)).abstract()
-            net = _trace(self.adapter, template, self.values, example.abstract(), self.own_init)
-            for path, block, facts in self.overrides:
-                net = net.override(path, block=block, **facts)
-            self.cache[signature] = net
-        return self.cache[signature]
+        return self._later_traces.get((purpose, snapshot), make)
+
+    def _with_overrides(self, overrides: Sequence[Override]) -> "Network":
+        analysis = self.analysis
+        for override in overrides:
+            analysis = override.apply(analysis, self.program, self.template.paths)
+        return dataclasses.replace(self, analysis=analysis, overrides=(*self.overrides, *overrides))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -156,11 +205,16 @@ class Bound:
 
     def as_params(self, leaves: Sequence[Any]) -> Any:
         """New leaves in the form that the old ones came in, or in full if that lacks one."""
-        triples = zip(self.net.template.paths, leaves, self.leaves, strict=True)
-        changed = {path: new for path, new, old in triples if new is not old}
-        if changed.keys() <= set(self.given.paths):
-            return self.given.rebuild(list(map(changed.get, self.given.paths, self.given.arrays)))
-        return self.net.template.rebuild(leaves)
+        template = self.net.template
+        changed = {}
+        for path, new, old in zip(template.paths, leaves, self.leaves, strict=True):
+            if new is not old:
+                changed[path] = new
+        form = self.given if changed.keys() <= set(self.given.paths) else template
+        values = dict(zip(template.paths, self.leaves, strict=True))
+        return form.rebuild(
+            [changed[path] if path in changed else own_copy(values[path]) for path in form.paths]
+        )
 
 
 def trace(model: Any, *inputs: Any, params: Any = None, **kwargs: Any) -> Network:
@@ -176,25 +230,23 @@ def trace(model: Any, *inputs: Any, params: Any = None, **kwargs: Any) -> Networ
     >>> net.layers[0].path, net.layers[0].activation
     ('a', 'tanh')
     """
-    adapter, example, own_init = adapt(model), Flat.of((inputs, kwargs)), None
-    values = Flat.of(adapter.params).by_path() | (given := Flat.of(params).by_path())
-    if (init := adapter.init) is not None:
-
-        def initialize(key: Any, arrays: list[Any]) -> Any:
-            inputs, kwargs = example.rebuild(arrays)
-            return init(key, *inputs, **kwargs)
-
-        key = jax.eval_shape(lambda: jax.random.key(0))
-        own_init, tree = jax.make_jaxpr(initialize, return_shape=True)(key, _shapes(example))
-    elif (tree := params if adapter.params is None else adapter.params) is None:
+    adapter = adapt(model)
+    example = Flat.of((inputs, kwargs))
+    own_init = None
+    if adapter.init is not None:
+        own_init, template = _trace_own_init(adapter, example)
+    elif adapter.params is not None:
+        template = Flat.of(adapter.params).abstract()
+    elif params is not None:
+        template = Flat.of(params).abstract()
+    else:
         raise TypeError(
             "A function needs its parameters: trace(f, *inputs, params=params), where "
             "f(params, *inputs) runs the model."
         )
-    net = _trace(adapter, Flat.of(tree).abstract(), values, example, own_init)
-    if params is not None and given:
-        net.check_paths(given)
-    return net
+    check_paths(Flat.of(params), template)
+    call = Call(model=model, params=params, inputs=inputs, kwargs=kwargs)
+    return _trace(call, adapter, template, example, own_init)
 
 
 def check_network(net: Any) -> Network:
@@ -203,66 +255,52 @@ def check_network(net: Any) -> Network:
     return net
 
 
-def check_shape(path: str, value: Any, wanted: jax.ShapeDtypeStruct) -> None:
-    if value.shape != wanted.shape:
-        raise ValueError(f"{path} has shape {value.shape}, but the model needs {wanted.shape}.")
+def _trace_own_init(adapter: Adapter, example: Flat) -> tuple[Jaxpr, Flat]:
+    """The jaxpr of the model's own init, and the shapes that it makes."""
+
+    def initialize(key: Any, arrays: list[Any]) -> Any:
+        assert adapter.init is not None
+        inputs, kwargs = example.rebuild(arrays)
+        return adapter.init(key, *inputs, **kwargs)
+
+    key = jax.eval_shape(lambda: jax.random.key(0))
+    jaxpr, tree = jax.make_jaxpr(initialize, return_shape=True)(key, example.abstract().arrays)
+    return jaxpr, Flat.of(tree).abstract()
 
 
 def _trace(
-    adapter: Adapter, template: Flat, values: dict[str, Any], example: Flat, own_init: Any
+    call: Call, adapter: Adapter, template: Flat, example: Flat, own_init: Jaxpr | None
 ) -> Network:
     def apply(leaves: list[Any], arrays: list[Any]) -> Any:
         inputs, kwargs = example.rebuild(arrays)
         return adapter.apply(template.rebuild(leaves), jax.random.key(0), *inputs, **kwargs)[0]
 
-    jaxpr, outputs = jax.make_jaxpr(apply, return_shape=True)(template.arrays, _shapes(example))
+    shapes = example.abstract().arrays
+    jaxpr, outputs = jax.make_jaxpr(apply, return_shape=True)(template.arrays, shapes)
     program = jaxprs.flatten(jaxpr, len(template.arrays))
-    trainable = {
-        leaf
-        for leaf, (array, box) in enumerate(zip(template.arrays, template.boxes, strict=True))
-        if jnp.issubdtype(array.dtype, jnp.inexact) and adapter.is_trainable(*box)
-    }
-    analysis = analyse(program, template.paths, trainable)
-    tree = jax.tree.structure(outputs)
-    return Network(adapter, template, values, example, own_init, program, tree, analysis)
-
-
-def _shapes(example: Flat) -> list[jax.ShapeDtypeStruct]:
-    return list(map(shape_of, example.arrays))
-
-
-def _signature(example: Flat, leaves: Sequence[Any]) -> Any:
-    canonical = functools.partial(jax.dtypes.canonicalize_dtype, allow_extended_dtype=True)
-    settings = repr(example.rebuild([None] * len(example.arrays)))
-    return settings, *((x.shape, canonical(x.dtype)) for x in (*example.arrays, *leaves))
-
-
-def _checked(facts: dict[str, Any]) -> dict[str, Any]:
-    checks: dict[str, Callable[[Any], object]] = {
-        "kind": lambda kind: check_choice("kind", kind, get_args(Kind)),
-        "role": lambda role: check_choice("role", role, (*get_args(Role), None)),
-        "fan_in": lambda fan: Layout(fan_in=fan),
-        "fan_out": lambda fan: Layout(fan_out=fan),
-    }
-    for name, value in facts.items():
-        check_choice("A fact", name, _FACTS)
-        checks.get(name, bool)(value)
-    functions = {k: as_activation(v) for k, v in facts.items() if v and k.endswith("activation")}
-    return facts | functions
-
-
-def _declared_layer(path: str, leaf: int, program: Program) -> Layer:
-    """A layer that the user vouches for. Replay cannot reach it."""
-    value = program.leaves[leaf]
-    shape = (1,) * (2 - len(value.shape)) + value.shape
-    view = View.of((1, *shape))
-    op = Op("declared", [], [value], {}, ())
-    site = Site(op, value, value, value, view, (1, 1, shape[-1]), Columns(shape[-1], 0, shape[-1]))
-    fan_in, fan_out = (Layout().fan(side, shape) for side in ("fan_in", "fan_out"))
-    part = Part(leaf, view)
-    return Layer(
-        path=path, kind="dense", fan_in=fan_in, fan_out=fan_out, kernel_part=part, site=site
+    trainable = set(Trainable(adapter, template).positions)
+    return Network(
+        call=call,
+        adapter=dataclasses.replace(adapter, params=None),  # So that no old weights stay alive.
+        template=template,
+        own_init=own_init,
+        jaxpr=jaxpr,
+        program=program,
+        output_tree=jax.tree.structure(outputs),
+        analysis=analyse(program, template.paths, trainable),
+        snapshot=_snapshot(adapter, template, example),
     )
+
+
+def _snapshot(adapter: Adapter, template: Flat, example: Flat) -> Snapshot | None:
+    return take_snapshot(adapter.definition, template.tree, example.abstract().tree)
+
+
+def _held_values(call: Call, adapter: Adapter, template: Flat) -> dict[str, Any]:
+    """The values that the model holds now, and those in the tree that `trace` was given."""
+    given = Flat.of(call.params)
+    check_paths(given, template)
+    return Flat.of(adapter.params).by_path() | given.by_path()
 
 
 def _row(layer: Layer) -> tuple[object, ...]:

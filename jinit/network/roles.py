@@ -1,10 +1,13 @@
 """The roles that follow from a layer's place in the whole network, and its ties."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 
+from jinit.network.flow import MOVES
 from jinit.network.layer import Layer
 from jinit.network.neighbours import Neighbours
-from jinit.network.program import Value
+from jinit.network.pointwise import POINTWISE
+from jinit.network.program import Op, Value, origin
 from jinit.network.residuals import Branch
 
 
@@ -58,7 +61,9 @@ def _is_recurrent(graph: Neighbours, uses: list[Layer]) -> bool:
 
 
 def _upstream_of_kernels(graph: Neighbours) -> set[Value]:
+    """What a kernel reads, or weights that act as one but were not placed, and all before that."""
     found = {layer.site.input for layer in graph.layers if layer.is_kernel}
+    found.update(_inputs_of_unplaced_kernels(graph))
     pending = list(found)
     while pending:
         op = pending.pop().producer
@@ -66,3 +71,26 @@ def _upstream_of_kernels(graph: Neighbours) -> set[Value]:
         found.update(new)
         pending += new
     return found
+
+
+def _inputs_of_unplaced_kernels(graph: Neighbours) -> Iterator[Value]:
+    flow = graph.flow
+    from_weights = set(flow.weights)
+    flow.spread(from_weights)
+    lookups = {layer.site.op for layer in graph.layers if layer.kind == "embedding"}
+    for op in flow.program.ops:
+        signals = [x for x in op.inputs if x in flow.signals]
+        has_weights = any(x in from_weights and x not in flow.signals for x in op.inputs)
+        if signals and has_weights and op not in lookups and _mixes_units(op, signals):
+            yield from signals
+
+
+def _mixes_units(op: Op, signals: list[Value]) -> bool:
+    """Whether an op may do more with its weights than shift or scale each unit."""
+    if op.name not in POINTWISE:
+        return op.name not in MOVES
+    # A product can be spelled as a broadcast, or as an elementwise product and a sum.
+    is_broadcast = op.output.size > max(origin(x).size for x in signals)
+    reader = op.output.only_consumer
+    is_summed = op.name == "mul" and reader is not None and reader.name == "reduce_sum"
+    return is_broadcast or is_summed

@@ -1,14 +1,15 @@
 """A pytree's arrays as a flat list with paths. Everything else in the tree is kept aside."""
 
 import dataclasses
-from collections.abc import Sequence
+import functools
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from jax.tree_util import keystr
 
-from jinit.network.adapters import as_tree, is_box
+from jinit.network.adapters import as_tree, check_immutable, is_box
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -16,6 +17,8 @@ class Flat:
     """The arrays of a tree, real or abstract, and how to put others in their places."""
 
     tree: Any
+    leaves: dict[str, Any]
+    """Every leaf by path: the arrays, and also numbers, functions and each None."""
     paths: list[str]
     arrays: list[Any]
     boxes: list[tuple[tuple[Any, ...], Any]]
@@ -24,33 +27,67 @@ class Flat:
     @classmethod
     def of(cls, tree: Any) -> "Flat":
         tree = as_tree(tree)
+        leaves: dict[str, Any] = {}
         paths, arrays, boxes = [], [], []
-        for path, box in jax.tree.leaves_with_path(tree, is_leaf=is_box):
-            inner = jax.tree.leaves_with_path(box) if is_box(box) else [((), box)]
+        for keys, box in jax.tree.leaves_with_path(tree, is_leaf=_is_box_or_none):
+            inner = jax.tree.leaves_with_path(box, _is_none) if is_box(box) else [((), box)]
             for rest, leaf in inner:
+                all_keys = keys if len(inner) == 1 else (*keys, *rest)
+                path = keystr(all_keys, simple=True, separator="/")
+                if path in leaves:
+                    raise ValueError(f"Two leaves have the path {path!r}. Rename one of them.")
+                check_immutable(path, leaf)
+                leaves[path] = leaf
                 if is_array(leaf):
-                    keys = path if len(inner) == 1 else (*path, *rest)
-                    paths.append(keystr(keys, simple=True, separator="/"))
+                    paths.append(path)
                     arrays.append(leaf)
-                    boxes.append((path, box))
-        return cls(tree, paths, arrays, boxes)
+                    boxes.append((keys, box))
+        return cls(tree=tree, leaves=leaves, paths=paths, arrays=arrays, boxes=boxes)
 
     def rebuild(self, arrays: Sequence[Any]) -> Any:
-        supply = iter(arrays)
-        return jax.tree.map(lambda leaf: next(supply) if is_array(leaf) else leaf, self.tree)
+        """The tree, with these arrays in place of its own."""
+        return self.with_leaves(dict(zip(self.paths, arrays, strict=True)))
+
+    def with_leaves(self, new: Mapping[str, Any]) -> Any:
+        """The tree, with the leaves at these paths replaced."""
+        leaves = [new.get(path, leaf) for path, leaf in self.leaves.items()]
+        return jax.tree.unflatten(self._structure, leaves)
 
     def by_path(self) -> dict[str, Any]:
         """The arrays that have values."""
         pairs = zip(self.paths, self.arrays, strict=True)
         return {path: x for path, x in pairs if not isinstance(x, jax.ShapeDtypeStruct)}
 
-    def abstract(self) -> "Flat":
-        """The same tree with shapes in place of arrays, so that it keeps no memory alive."""
-        return Flat.of(self.rebuild(list(map(shape_of, self.arrays))))
+    def abstract(self, arrays: Sequence[Any] | None = None) -> "Flat":
+        """The same tree with the shapes of its arrays, or of these. It keeps no memory alive."""
+        shapes = [shape_of(array) for array in (self.arrays if arrays is None else arrays)]
+        return Flat.of(self.rebuild(shapes))
+
+    @functools.cached_property
+    def _structure(self) -> Any:
+        return jax.tree.structure(self.tree, is_leaf=_is_none)
 
 
 def is_array(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct)
+
+
+def is_typed_key(array: Any) -> bool:
+    return jax.dtypes.issubdtype(getattr(array, "dtype", float), jax.dtypes.prng_key)
+
+
+def as_numbers(array: Any) -> np.ndarray:
+    """An array on the host. A key becomes its integers."""
+    with jax.core.eval_context():
+        return np.asarray(jax.random.key_data(array) if is_typed_key(array) else array)
+
+
+def own_copy(array: Any, sharding: Any = None) -> jax.Array:
+    """The array in a new buffer, so that donating a result takes nothing from the user."""
+    if isinstance(array, np.ndarray):
+        array = array.copy()  # JAX may adopt NumPy's memory, or read it later.
+        return jax.device_put(array, sharding)
+    return jax.device_put(array, sharding, may_alias=False)
 
 
 def shape_of(array: Any) -> jax.ShapeDtypeStruct:
@@ -61,3 +98,11 @@ def shape_of(array: Any) -> jax.ShapeDtypeStruct:
         sharding = None
     dtype = jax.dtypes.canonicalize_dtype(array.dtype, allow_extended_dtype=True)
     return jax.ShapeDtypeStruct(array.shape, dtype, sharding=sharding)
+
+
+def _is_none(node: Any) -> bool:
+    return node is None
+
+
+def _is_box_or_none(node: Any) -> bool:
+    return node is None or is_box(node)

@@ -9,9 +9,10 @@ import numpy as np
 from jax import Array, numpy as jnp
 
 from jinit.initializers.base import Initializer, Moments, Shape
-from jinit.initializers.sparse import Masked
+from jinit.network.overlaps import covers_leaf
 from jinit.network.views import View
 from jinit.recipes.planning import Assignment
+from jinit.recipes.wrappers import for_view
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -24,11 +25,8 @@ class Assembled(Initializer):
     def draw(self, key: Array, shape: Shape, dtype: np.dtype) -> Array:
         blocks = []
         for view, initializer in zip(self.views, self.initializers, strict=True):
-            if isinstance(initializer, Masked):  # Its mask is laid out like the leaf.
-                mask = view.read(jnp.broadcast_to(initializer.mask, shape)).reshape(view.shape)
-                initializer = dataclasses.replace(initializer, mask=mask)
             own_key = jax.random.fold_in(key, view.offset % 2**32) if view.offset else key
-            blocks.append(initializer(own_key, view.shape, dtype))
+            blocks.append(for_view(initializer, view, shape)(own_key, view.shape, dtype))
         return _place(self.views, blocks, shape)
 
     def moments(self, shape: Shape) -> Moments:
@@ -47,15 +45,18 @@ def leaf_initializer(assignments: Sequence[Assignment]) -> Initializer:
 
 def covers(assignments: Sequence[Assignment]) -> bool:
     """Whether the assignments leave nothing of their leaf as it was."""
-    views = [x.part.view for x in assignments if x.initializer is not None]
-    return bool(views) and sum(view.size for view in views) >= views[0].total
+    drawn = [x.part for x in assignments if x.initializer is not None]
+    return len(drawn) == len(assignments) and covers_leaf(drawn)
 
 
 def keep_rest(assignments: Sequence[Assignment], drawn: Array, old: Array) -> Array:
-    """`drawn` where the assignments reach, and `old` elsewhere."""
-    for view in (x.part.view for x in assignments if x.initializer is not None):
-        old = view.write(old, view.read(drawn)).reshape(drawn.shape)
-    return old
+    """`drawn` where the first assignment to reach an entry has an initializer; else `old`."""
+    leaf = old
+    for assignment in reversed(assignments):
+        view = assignment.part.view
+        source = old if assignment.initializer is None else drawn
+        leaf = view.write(leaf, view.read(source).astype(old.dtype)).reshape(drawn.shape)
+    return leaf
 
 
 @functools.partial(jax.jit, static_argnums=(0, 2))

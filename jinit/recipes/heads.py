@@ -6,6 +6,7 @@ from jinit.initializers.constants import constant, zeros
 from jinit.initializers.independent import normal
 from jinit.initializers.orthogonal import orthogonal
 from jinit.network.network import Network
+from jinit.network.overlaps import overlap
 from jinit.recipes.base import (
     Factor,
     Number,
@@ -73,9 +74,18 @@ def transfer(net: Network, path: Names = None, *, stddev: Factor = 0.001) -> Ite
     if path is not None:
         yield from rule(normal(stddev), bias=zeros, path=path).opinions(net)
         return
-    heads = require(with_role(net, "head"), "recipes.transfer()", "head")
-    for layer in heads:
-        if any("(head)" not in tie for tie in layer.ties):
-            yield Opinion(layer.kernel_part, None, "a reset would erase its other use", layer)
+    heads = with_role(net, "head")
+    if not heads:
+        unplaced = f" It could not place {', '.join(net.unplaced)}." if net.unplaced else ""
+        raise ValueError(
+            f"recipes.transfer() does not fit this model, in which trace found no head.{unplaced} "
+            "Name the weights to reset with path=."
+        )
+    others = [layer for layer in net.layers if layer.role != "head"]
+    for head in heads:
+        for other in others:
+            if overlap(head.kernel_part, other.kernel_part):
+                reason = f"it is tied to {other.kind}, and a reset would erase its other use"
+                yield Opinion(head.kernel_part, None, reason, head)
     yield from weights(heads, normal(stddev), "a new head")
     yield from biases(heads, zeros, "a new head")

@@ -2,14 +2,16 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from jinit.initializers.base import Initializer, Scale, Shape
-from jinit.network.layer import Part
+from jinit.network.layer import Part, part_name
 from jinit.network.network import Network, check_network
+from jinit.network.trees import Flat
 from jinit.recipes.automatic import auto
 from jinit.recipes.base import RecipeLike, opinions_of
+from jinit.recipes.wrappers import for_view
 from jinit.tables import Tabular, table
 
 
@@ -39,7 +41,7 @@ class Assignment:
     def variance(self) -> Scale:
         if self.initializer is None:
             raise ValueError(f"{self.name} is kept, so the plan does not know its variance.")
-        return self.initializer.variance(self.shape)
+        return for_view(self.initializer, self.part.view, self.leaf_shape).variance(self.shape)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -53,6 +55,8 @@ class Plan(Tabular, Mapping[str, list[Assignment]]):
 
     assignments: dict[str, list[Assignment]]
     unplaced: dict[str, str]
+    given: frozenset[str]
+    """The leaves that were passed as `params`."""
 
     @property
     def kept(self) -> list[str]:
@@ -75,28 +79,40 @@ class Plan(Tabular, Mapping[str, list[Assignment]]):
                 ties = ", ".join(dict.fromkeys(x.ties))
                 rows.append((x.name, x.leaf_shape, x.initializer or "kept", x.reason, ties))
             if not found:
-                rows.append(
-                    (path, None, "kept", self.unplaced.get(path, "no rule claims it"), None)
-                )
+                reason = self.unplaced.get(path, "no rule claims it")
+                rows.append((path, None, "kept", "given" if path in self.given else reason, None))
         yield table(("leaf", "shape", "gets", "why", "tied to"), rows)
 
 
-def plan(net: Network, recipe: RecipeLike | None = None) -> Plan:
-    """What `jinit.init` would give each leaf, and why. Print it.
+def plan(net: Network, recipe: RecipeLike | None = None, *, params: Any = None) -> Plan:
+    """What `jinit.init` would give each leaf for the same arguments, and why. Print it.
 
     >>> net = jinit.trace(nn.Dense(2), jnp.ones((1, 4)))
     >>> jinit.plan(net, jinit.he_normal())["params/kernel"][0].reason
     'for every kernel'
     """
-    check_network(net)
-    paths, shapes = net.template.paths, [array.shape for array in net.template.arrays]
+    net, _ = check_network(net).current(params)
+    return make_plan(net, recipe, given=Flat.of(params).by_path())
+
+
+def make_plan(net: Network, recipe: RecipeLike | None, given: Collection[str]) -> Plan:
+    """The plan for an up-to-date network. Only a recipe that the user chose resets given leaves."""
+    paths, arrays = net.template.paths, net.template.arrays
+    protected = set(given) if recipe is None else set()
     assignments: dict[str, list[Assignment]] = {path: [] for path in paths}
     for opinion in opinions_of(auto() if recipe is None else recipe, net):
         part, layer = opinion.part, opinion.layer
-        earlier = assignments[path := paths[part.leaf]]
-        if not any(x.is_whole or x.part.region == part.region for x in earlier):
-            name = path if layer is None or layer.block is None else f"{path}[{layer.block}]"
-            ties = layer.ties if layer and opinion.is_kernel else ()
-            facts = opinion.initializer, opinion.reason, ties, part, shapes[part.leaf]
-            earlier.append(Assignment(name, *facts))
-    return Plan(assignments, net.unplaced)
+        path = paths[part.leaf]
+        earlier = assignments[path]
+        if path in protected or any(x.is_whole or x.part.region == part.region for x in earlier):
+            continue
+        assignment = Assignment(
+            name=path if layer is None else part_name(path, layer.block, layer.piece),
+            initializer=opinion.initializer,
+            reason=opinion.reason,
+            ties=layer.ties if layer and opinion.is_kernel else (),
+            part=part,
+            leaf_shape=arrays[part.leaf].shape,
+        )
+        earlier.append(assignment)
+    return Plan(assignments=assignments, unplaced=net.unplaced, given=frozenset(given))

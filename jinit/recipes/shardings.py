@@ -2,24 +2,24 @@
 
 import sys
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 from jax import NamedSharding, P
+from jax.sharding import Sharding
 
 from jinit.network.adapters import is_box
 from jinit.network.network import Network
-from jinit.network.trees import shape_of
+from jinit.network.trees import Flat, shape_of
+
+Place: TypeAlias = Sharding | P | None
 
 
-def leaf_shardings(
-    net: Network, known: Mapping[str, Any], shardings: Any
-) -> list[NamedSharding | P | None]:
+def leaf_shardings(net: Network, known: Mapping[str, Any], shardings: Any) -> list[Place]:
     """The caller's `shardings`, or else the values', the model's, or its boxes' annotations."""
     template = net.template
     if shardings is not None:
-        spread = jax.tree.broadcast(_unboxed(shardings), _unboxed(template.tree))
-        return jax.tree.leaves(spread, is_leaf=lambda x: x is None)
+        return _spread(Flat.of(shardings).leaves, template)
     return [
         (shape_of(known[path]).sharding if path in known else None)
         or _annotated(box)
@@ -30,8 +30,33 @@ def leaf_shardings(
     ]
 
 
-def _unboxed(tree: Any) -> Any:
-    return jax.tree.map(lambda x: jax.tree.leaves(x)[0] if is_box(x) else x, tree, is_leaf=is_box)
+def on_mesh(place: Place) -> NamedSharding | P | None:
+    """The place, unless it is a single device."""
+    return place if isinstance(place, NamedSharding | P) else None
+
+
+def _spread(shardings: Mapping[str, Any], template: Flat) -> list[Place]:
+    """Each array takes the sharding at its own path, or at the nearest path above it."""
+    in_model = {prefix for path in template.leaves for prefix in _prefixes(path)}
+    for path, sharding in shardings.items():
+        if sharding is not None and path not in in_model:
+            raise ValueError(f"shardings has an entry for {path!r}, which the model does not have.")
+    places = []
+    for path in template.paths:
+        above = [prefix for prefix in _prefixes(path) if prefix in shardings]
+        if not above:
+            raise ValueError(f"shardings has no entry for {path!r}. Give it a sharding, or None.")
+        place = shardings[above[-1]]
+        if not (place is None or isinstance(place, Sharding | P)):
+            raise TypeError(f"The sharding for {path!r} must be a Sharding or a PartitionSpec.")
+        places.append(place)
+    return places
+
+
+def _prefixes(path: str) -> list[str]:
+    """From the root down to the path itself."""
+    parts = path.split("/")
+    return ["/".join(parts[:count]) for count in range(len(parts) + 1)]
 
 
 def _annotated(box: Any) -> NamedSharding | None:

@@ -6,10 +6,12 @@ from typing import Any, Self
 
 import jax
 import numpy as np
-from jax import Array
+from jax import Array, numpy as jnp
 
 from jinit.initializers.base import Initializer, Moments, Scale, Shape
 from jinit.initializers.precision import scale_to, working_dtype
+from jinit.network.trees import own_copy
+from jinit.network.views import View
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -21,7 +23,7 @@ class Foreign(Initializer):
 
     def draw(self, key: Array, shape: Shape, dtype: np.dtype) -> Array:
         if not self.sliced:
-            return self.function(key, shape, dtype)
+            return own_copy(self.function(key, shape, dtype))  # It may return trained weights.
         keys = jax.random.split(key, shape[0])
         return jax.vmap(lambda key: self.function(key, shape[1:], dtype))(keys)
 
@@ -53,6 +55,9 @@ class Rescaled(Initializer):
         inner = self.initializer.for_layer(fan_in, fan_out, groups)
         return dataclasses.replace(self, initializer=inner)
 
+    def rearranged(self, arrange: Callable[[Any], Array]) -> Self:
+        return dataclasses.replace(self, initializer=self.initializer.rearranged(arrange))
+
     @property
     def needs_layout(self) -> bool:
         return self.initializer.needs_layout
@@ -69,3 +74,12 @@ def rescaled(initializer: Initializer, factor: Scale) -> Initializer:
         return initializer
     text = f"{factor:.4g}" if isinstance(factor, float | int) else "<traced>"
     return Rescaled(initializer, factor, spelling=f"{text} * {initializer!r}")
+
+
+def for_view(initializer: Initializer, view: View, leaf_shape: Shape) -> Initializer:
+    """The initializer, to draw this view of a leaf in the view's own shape."""
+
+    def arrange(mask: Any) -> Array:
+        return view.read(jnp.broadcast_to(mask, leaf_shape)).reshape(view.shape)
+
+    return initializer.rearranged(arrange)

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from jinit.network import jaxprs
+from jinit.network.trees import as_numbers
 from jinit.sweeps.data import Split
 
 if TYPE_CHECKING:
@@ -58,7 +59,7 @@ def of_function(function: Callable[..., Any], *arguments: Any) -> str:
     for op in program.ops:
         settings = [value for value in op.params.values() if isinstance(value, int | float)]
         words.append(f"{op.name}{settings}{[x.shape for x in op.outputs]}")
-        constants += [jaxprs.as_numbers(x.constant) for x in op.inputs if x.constant is not None]
+        constants += [as_numbers(x.constant) for x in op.inputs if x.constant is not None]
     return of_arrays([np.frombuffer(" ".join(words).encode(), np.uint8), *constants])
 
 
