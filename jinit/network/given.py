@@ -11,14 +11,14 @@ from jinit.network.trees import Flat, is_array
 _MOST_LISTED = 6
 
 
-def check_paths(given: Flat, template: Flat) -> None:
+def check_paths(given: Flat, template: Flat, owner: str = "params") -> None:
     """Refuse any leaf for which the model has no place."""
     present = [path for path, leaf in given.leaves.items() if leaf is not None]
     unused = [path for path in present if template.leaves.get(path) is None]
     if not unused:
         return
     missing = [path for path in template.paths if given.leaves.get(path) is None]
-    lines = ["params has leaves that the model does not have, so they would be lost:"]
+    lines = [f"{owner} has leaves that the model does not have, so they would be lost:"]
     for path in unused[:_MOST_LISTED]:
         near = difflib.get_close_matches(path, missing or template.paths, n=2, cutoff=0.4)
         hint = f" (did you mean {' or '.join(map(repr, near))}?)" if near else ""
@@ -26,11 +26,11 @@ def check_paths(given: Flat, template: Flat) -> None:
     if len(unused) > _MOST_LISTED:
         lines.append(f"  and {len(unused) - _MOST_LISTED} more")
     if missing:
-        lines.append(f"The model's leaves that params lacks are {_listed(missing)}.")
+        lines.append(f"The model's leaves that it lacks are {_listed(missing)}.")
     if len(unused) == len(present):
         lines.append("Pass the whole tree, in the form that init returns.")
     else:
-        lines.append("Move each to the model's path, or remove it from params to drop it.")
+        lines.append("Move each to the model's path, or remove it to drop it.")
     raise ValueError("\n".join(lines))
 
 

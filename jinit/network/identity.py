@@ -120,7 +120,7 @@ class _Reader:
         if isinstance(value, np.ndarray | np.generic | jax.Array):
             return self._constant(value)
         text = repr(value)
-        is_function = callable(value) and not isinstance(value, type)
+        is_function = callable(value) and not isinstance(value, type | jax.sharding.Mesh)
         if is_function or " at 0x" in text:
             return self._unknown(value)
         return text

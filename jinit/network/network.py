@@ -86,12 +86,8 @@ class Network(Tabular):
         )
 
     @functools.cached_property
-    def own_init_identity(self) -> Identity:
-        return identify_jaxpr(self.own_init)
-
-    @functools.cached_property
     def cache(self) -> Cache:
-        """For compiled programs. Each key holds the identity of what its program computes."""
+        """For compiled programs. The key of one for a later trace must hold its identity."""
         return Cache()
 
     def override(self, path: str, *, block: int | None = None, **facts: Any) -> "Network":

@@ -1,7 +1,7 @@
 """Make the parameters that a plan describes."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -17,7 +17,7 @@ from jinit.recipes.assembly import covers, keep_rest, leaf_initializer
 from jinit.recipes.base import RecipeLike
 from jinit.recipes.keys import key_for, release
 from jinit.recipes.own_values import own_values
-from jinit.recipes.planning import Assignment, make_plan
+from jinit.recipes.planning import Assignment, Plan, make_plan
 from jinit.recipes.shardings import Place, leaf_shardings, on_mesh
 
 
@@ -50,14 +50,21 @@ def init(
     >>> jax.tree.map(jnp.shape, jinit.init(jax.random.key(0), net))
     {'params': {'bias': (2,), 'kernel': (4, 2)}}
     """
-    key, home = release(as_key(key))
     now, known = check_network(net).current(params)
     planned = make_plan(now, recipe, given=Flat.of(params).by_path())
-    paths, arrays = now.template.paths, now.template.arrays
-    places = leaf_shardings(now, known, shardings)
+    return carry_out(key, now, planned, known, shardings)
+
+
+def carry_out(
+    key: Array, net: Network, planned: Plan, known: Mapping[str, Any], shardings: Any = None
+) -> Any:
+    """The parameters of an up-to-date network, from its plan and the values that it has."""
+    key, home = release(as_key(key))
+    paths, arrays = net.template.paths, net.template.arrays
+    places = leaf_shardings(net, known, shardings)
     unclaimed = {path for path in paths if not covers(planned[path])}
     lacking = [i for i, path in enumerate(paths) if path in unclaimed and path not in known]
-    made = own_values(key, now, lacking, [on_mesh(place) for place in places], net.cache)
+    made = own_values(key, net, lacking, [on_mesh(place) for place in places])
 
     leaves = []
     for path, wanted, place in zip(paths, arrays, places, strict=True):
@@ -69,7 +76,7 @@ def init(
             kept = own_copy(known[path], None if stays else place)
         leaf = _make_leaf(key, path, planned[path], wanted, kept, place)
         leaves.append(jax.device_put(leaf, place) if _is_one_device(place) else leaf)
-    return now.template.rebuild(leaves)
+    return net.template.rebuild(leaves)
 
 
 def _make_leaf(
@@ -86,7 +93,7 @@ def _make_leaf(
             warnings.warn(
                 f"{path} was not reset: {assignment.reason}. "
                 f"To reset both uses, pass path={path!r}.",
-                stacklevel=3,
+                stacklevel=4,
             )
     if not any(assignment.initializer for assignment in assignments):
         return kept

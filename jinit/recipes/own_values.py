@@ -12,7 +12,6 @@ from jinit.initializers.arguments import default_key_impl
 from jinit.initializers.constants import Constant
 from jinit.network import jaxprs
 from jinit.network.adapters import is_nnx_module
-from jinit.network.cache import Cache
 from jinit.network.network import Network
 from jinit.network.rewriting import fused_bits, rewrite
 from jinit.network.trees import Flat, is_typed_key
@@ -24,7 +23,6 @@ def own_values(
     net: Network,
     wanted: Sequence[int],
     places: Sequence[NamedSharding | P | None],
-    cache: Cache,
 ) -> dict[str, Array]:
     """The values of the leaves at these positions, by path. Nothing else is computed."""
     if not wanted:
@@ -51,7 +49,7 @@ def own_values(
                 "Pass params=..., or add a rule such as recipes.rule(jinit.zeros, path=...)."
             )
     if drawn:
-        results = _run_own_init(key, net, drawn, [places[i] for i in drawn], cache)
+        results = _run_own_init(key, net, drawn, [places[i] for i in drawn])
         values.update(zip((paths[i] for i in drawn), results, strict=True))
     return values
 
@@ -78,14 +76,12 @@ def _nnx_constants(net: Network) -> dict[int, int]:
     return {i: by_path[path] for i, path in enumerate(net.template.paths) if path in by_path}
 
 
-def _run_own_init(
-    key: Array, net: Network, drawn: list[int], places: list[Any], cache: Cache
-) -> Sequence[Array]:
+def _run_own_init(key: Array, net: Network, drawn: list[int], places: list[Any]) -> Sequence[Array]:
     def compile_init() -> Any:
         function = rewrite(jaxprs.only_outputs(net.own_init, drawn), fused_bits)
         return jax.jit(function, out_shardings=places)
 
-    compiled = cache.get(("own init", net.own_init_identity, *drawn, *places), compile_init)
+    compiled = net.cache.get(("own init", *drawn, *places), compile_init)
     inputs = [
         jnp.zeros(x.shape, x.dtype) if isinstance(x, jax.ShapeDtypeStruct) else x
         for x in Flat.of((net.call.inputs, net.call.kwargs)).arrays

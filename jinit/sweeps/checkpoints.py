@@ -1,94 +1,131 @@
 """Save each part of a sweep as it goes, so that a killed sweep resumes.
 
-The folder holds `sweep.json`, which says what is computed, and one orbax checkpoint for each part.
-Progress is read back run by run, so a sweep may resume on another number of devices.
+A part's latest step is an orbax checkpoint in `part-<hash of its runs>/<step>/default`. Progress is
+read back run by run, so a sweep may resume on another number of devices.
+
+Orbax works in a temporary folder, because it reads `[` and `*` in a path as patterns.
 """
 
 import hashlib
-import json
-import os
+import logging
+import shutil
+import tempfile
 import threading
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-_VERSION = 1
-_DESCRIPTION = "sweep.json"
+from jinit.network.identity import digest_of_arrays
+from jinit.sweeps.folders import Folder
+
+_LOG = logging.getLogger("jinit")
+_ITEM = "default"
 
 
 class Progress(NamedTuple):
+    """How far one run has come."""
+
     step: int
     history: np.ndarray
+    """`[evaluation, metric]`, with NaN for what is still to come."""
     state: list[np.ndarray]
     """Empty once the run is over."""
 
 
 class Checkpoints:
-    def __init__(self, folder: str | os.PathLike[str], description: Mapping[str, Any]) -> None:
-        """Open the folder, and refuse it if it belongs to anything but this sweep."""
-        from etils import epath  # Like pathlib, but also for the buckets that TPU pods share.
-
-        self._folder = epath.Path(folder if "://" in str(folder) else os.path.abspath(folder))
+    def __init__(self, folder: Folder) -> None:
+        self._folder = folder
         self._lock = threading.Lock()
-        self._folder.mkdir(parents=True, exist_ok=True)
-        record = self._folder / _DESCRIPTION
-        wanted = json.loads(json.dumps({"version": _VERSION, **description}))
-        if record.exists():
-            try:
-                found = json.loads(record.read_bytes())
-            except ValueError as error:
-                raise ValueError(f"{record} is damaged ({error}). Use a new folder.") from None
-            if changed := [name for name in wanted if not _same(wanted[name], found.get(name))]:
-                raise ValueError(
-                    f"{folder} holds another sweep, which differs in: {', '.join(changed)}. "
-                    "Repeat that sweep's settings to resume it, or use a new folder."
-                )
-        elif any(not path.name.startswith((_DESCRIPTION, ".")) for path in self._folder.iterdir()):
-            raise ValueError(f"{folder} holds other files. Use an empty folder for checkpoints.")
-        else:
-            draft = self._folder / f"{_DESCRIPTION}.{jax.process_index()}"
-            draft.write_text(json.dumps(wanted, indent=1))
-            draft.replace(record)
 
     def load(self) -> dict[int, Progress]:
-        """The furthest saved progress of each run."""
-        import orbax.checkpoint as ocp
-
+        """The furthest intact progress of each run, by its number."""
         found: dict[int, Progress] = {}
-        for folder in sorted(self._folder.glob("part-*")):
-            with self._manager(folder) as manager:
-                if (step := manager.latest_step()) is None:
-                    continue
-                saved = manager.restore(step, args=ocp.args.PyTreeRestore())
-            for row, number in enumerate(saved["runs"].tolist()):
-                if number not in found or found[number].step < step:
-                    state = [leaf[row] for leaf in saved["state"]]
-                    found[number] = Progress(step, saved["history"][row], state)
+        for part in self._folder.names():
+            if part.startswith("part-"):
+                for number, progress in self._load_part(part).items():
+                    if number not in found or found[number].step < progress.step:
+                        found[number] = progress
         return found
 
     def save(
         self, runs: Sequence[int], step: int, history: np.ndarray, state: Sequence[np.ndarray]
     ) -> None:
-        import orbax.checkpoint as ocp
-
-        name = hashlib.sha256(repr(list(runs)).encode()).hexdigest()[:12]
+        """Replace a part's checkpoint. Each array has a row for each run."""
+        if jax.process_index() != 0:  # Every process has all the arrays.
+            return
+        part = "part-" + hashlib.sha256(repr(list(runs)).encode()).hexdigest()[:12]
         tree = {"runs": np.array(runs), "history": history, "state": list(state)}
-        with self._lock, self._manager(self._folder / f"part-{name}") as manager:
-            manager.save(step, args=ocp.args.PyTreeSave(tree), force=True)
+        tree["checksum"] = _checksum(tree)
+        with self._lock, tempfile.TemporaryDirectory() as scratch:
+            _checkpointer().save(Path(scratch, "step", _ITEM), tree)
+            self._folder.upload(Path(scratch, "step"), f"{part}/{step}")
+            for name in self._folder.names(part):
+                if name != str(step):
+                    self._folder.remove(f"{part}/{name}")
 
-    def _manager(self, folder: Any) -> Any:
-        import orbax.checkpoint as ocp  # It takes a second to import.
+    def _load_part(self, part: str) -> dict[int, Progress]:
+        steps = self._steps(part)
+        for step in steps:
+            try:
+                return self._load_step(part, step)
+            except (_Damaged, FileNotFoundError, shutil.Error):
+                if self._steps(part) != steps:  # A sweep that is running has just replaced it.
+                    return self._load_part(part)
+                _LOG.warning(
+                    "%s/%s/%s is damaged, so its steps count as not done.", self._folder, part, step
+                )
+        return {}
 
-        options = ocp.CheckpointManagerOptions(
-            max_to_keep=1, enable_async_checkpointing=False, cleanup_tmp_directories=True
-        )
-        return ocp.CheckpointManager(folder, options=options)
+    def _steps(self, part: str) -> list[int]:
+        """The saved steps, latest first."""
+        return sorted((int(x) for x in self._folder.names(part) if x.isdecimal()), reverse=True)
+
+    def _load_step(self, part: str, step: int) -> dict[int, Progress]:
+        with tempfile.TemporaryDirectory() as scratch:
+            self._folder.download(f"{part}/{step}/{_ITEM}", Path(scratch, _ITEM))
+            tree = _restore(Path(scratch, _ITEM))
+        found = {}
+        for row, number in enumerate(tree["runs"].tolist()):
+            state = [leaf[row] for leaf in tree["state"]]
+            found[number] = Progress(step=step, history=tree["history"][row], state=state)
+        return found
 
 
-def _same(wanted: Any, found: Any) -> bool:
-    if isinstance(wanted, dict) and isinstance(found, dict) and list(wanted) == list(found):
-        # Sums of weights, which other hardware rounds differently.
-        return all(np.allclose(wanted[k], found[k], 0, 1e-6 * wanted[k][0]) for k in wanted)
-    return bool(wanted == found)
+class _Damaged(Exception):
+    pass
+
+
+def _restore(copy: Path) -> Mapping[str, Any]:
+    checkpointer = _checkpointer()
+    # Version 1 left its arrays one level down if the folder's name held a pattern.
+    unmerged = copy / "ocdbt.process_0"
+    if unmerged.is_dir() and not (copy / "manifest.ocdbt").exists():
+        shutil.copytree(unmerged, copy, dirs_exist_ok=True)
+    try:
+        tree = checkpointer.restore(copy)
+        checksum = _checksum(tree)
+    except MemoryError:
+        raise
+    except Exception as error:  # Each file of a checkpoint has errors of its own.
+        raise _Damaged from error
+    if not np.array_equal(tree.get("checksum", checksum), checksum):  # Version 1 has none.
+        raise _Damaged
+    return tree
+
+
+def _checksum(tree: Mapping[str, Any]) -> np.ndarray:
+    digest = digest_of_arrays([tree["runs"], tree["history"], *tree["state"]])
+    return np.frombuffer(bytes.fromhex(digest), np.uint8)
+
+
+def _checkpointer() -> Any:
+    """One that waits for no other process."""
+    import orbax.checkpoint as ocp  # It takes a second to import.
+
+    process = jax.process_index()
+    alone = ocp.options.MultiprocessingOptions(primary_host=process, active_processes={process})
+    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)
+    return ocp.Checkpointer(handler, multiprocessing_options=alone)

@@ -34,10 +34,24 @@ def as_split(name: str, pair: Any) -> Split:
             raise TypeError(
                 f"{name} must hold numbers, not {array.dtype}. Encode labels as 0, 1, …"
             )
-        # The extremes, because a mask as large as the data is not needed to find one NaN.
-        if not np.isfinite([complex(array.min()), complex(array.max())]).all():
-            raise ValueError(f"{name} holds NaN or infinite values. Drop or fill them first.")
+        if array.size:
+            _check_extremes(name, array)
     return split
+
+
+def _check_extremes(name: str, array: np.ndarray) -> None:
+    """The extremes are enough, and need no mask as large as the data."""
+    low, high = array.min(), array.max()
+    if not np.isfinite([complex(low), complex(high)]).all():
+        raise ValueError(f"{name} holds NaN or infinite values. Drop or fill them first.")
+    used = jax.dtypes.canonicalize_dtype(array.dtype)
+    if used != array.dtype and used.kind in "iuf":
+        limits = np.finfo(used) if used.kind == "f" else np.iinfo(used)
+        if low < limits.min or high > limits.max:
+            raise ValueError(
+                f"{name} holds values from {low} to {high}, which do not fit the {used} that JAX "
+                "would use. Rescale or renumber them, or turn on jax_enable_x64."
+            )
 
 
 def batches(seed: int, start: int, stop: int, examples: int, batch_size: int) -> np.ndarray:

@@ -1,6 +1,5 @@
-"""`sweep`: check the grid, train it, and gather the result."""
+"""`sweep`: check its arguments, and turn them into a job."""
 
-import itertools
 import math
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -11,14 +10,14 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jinit.initializers.arguments import as_count, as_scale, check_choice
-from jinit.sweeps import fingerprints
-from jinit.sweeps.checkpoints import Checkpoints
 from jinit.sweeps.data import as_split
+from jinit.sweeps.description import Grid
 from jinit.sweeps.models import Model
 from jinit.sweeps.objectives import Measure, measures
 from jinit.sweeps.placement import Strategy
 from jinit.sweeps.result import SweepResult
 from jinit.sweeps.schedule import make_schedule
+from jinit.sweeps.starts import Starts
 
 if TYPE_CHECKING:
     from jinit.sweeps.training import Optimizer
@@ -62,7 +61,7 @@ def sweep(
         model: A linen or NNX module, or a function `f(params, x)`.
         inits: The starts by name: initializers, recipes, or functions `key -> params`.
         train: `(x, y)`. A tuple x is several inputs. Each epoch drops its last, partial batch.
-        test: `(x, y)`. Every evaluation uses all of it.
+        test: `(x, y)`. Every evaluation uses all of it, in batches of about `batch_size`.
         seeds: How many, or which.
         learning_rates: Each is passed to the optimizer.
         epochs: How long to train. The default is one epoch.
@@ -71,7 +70,7 @@ def sweep(
         optimizer: A function from a learning rate to an optax optimizer, such as `optax.adam`; the
             default is `optax.sgd`. A dict of them adds an axis to the result, after the starts.
         loss: `(outputs, y) -> losses`. The default is cross-entropy on logits.
-        metrics: More such functions by name, to be averaged over the test examples.
+        metrics: More such functions by name, to be averaged over the test batches.
         eval_every: Steps between evaluations, or a list of the steps to evaluate at. The default is
             each epoch. The last step is always evaluated.
         target_accuracy: The table counts the steps to this test accuracy.
@@ -79,13 +78,15 @@ def sweep(
         compute_dtype: For mixed precision. Parameters and the optimizer keep their own dtype.
         params: A function's parameters, which initializers and recipes need for tracing it.
         train_kwargs: Keywords for the model in training. `train`, `training`, `is_training`,
-            `deterministic` and `use_running_average` are set for you, as is an NNX module's mode.
+            `deterministic` and `use_running_average` are set for you, also through `**kwargs`, as
+            is an NNX module's mode.
         eval_kwargs: Likewise in evaluation.
         strategy: `"vmap"` batches runs; `"scan"` compiles one run's loop; `"loop"` compiles one
             step. The default picks for the back end and the model.
         devices: The default is all, on all hosts.
         runs_at_once: The most runs in memory together. The default is what is estimated to fit.
-        checkpoint_dir: Where to save progress. The same call resumes from it.
+        checkpoint_dir: Where to save progress. The same call resumes from it, and
+            `SweepResult.load` reads it at any time. It may be a URL such as `gs://bucket/name`.
         checkpoint_every: Steps between checkpoints. The default is each epoch.
         progress: Whether to show a progress bar.
 
@@ -97,10 +98,8 @@ def sweep(
     """
     # Imported here, because optax, flax and rich would triple the time of `import jinit`.
     import optax
-    from rich.console import Console
-    from rich.progress import Progress
 
-    from jinit.sweeps.runner import TRAINING_METRICS, Run, Runner
+    from jinit.sweeps.job import Job
     from jinit.sweeps.training import Trainer
 
     inits = _named("inits", inits)
@@ -127,57 +126,40 @@ def sweep(
 
     batch = splits[0].take(slice(batch_size))
     wrapped = Model(model, inits, batch.inputs, params, (train_kwargs, eval_kwargs))
-    leaves = wrapped.start(next(iter(inits)), jax.random.key(seeds[0]))
+    starts = Starts(wrapped, seeds)
+    starts.leaves(next(iter(inits)), seeds[0])  # A bad start is reported before what it causes.
     outputs = jax.eval_shape(
-        lambda x: wrapped.apply(x, jax.random.key(0), batch.inputs, False)[0], leaves
+        lambda leaves: wrapped.apply(leaves, jax.random.key(0), batch.inputs, False)[0],
+        wrapped.shapes,
     )
-    measured = measures(outputs, *splits, loss, metrics or {})
+    measured = measures(outputs, *splits, loss, _named("metrics", metrics) if metrics else {})
     trainers = [
-        Trainer(wrapped, each, rates, measured, augment, compute_dtype)
+        Trainer(wrapped, each, rates, measured, augment, compute_dtype).with_fitting_extras()
         for each in optimizers.values()
     ]
-    checkpoints = None
-    if checkpoint_dir is not None:
-        grid: dict[str, Any] = {
-            "optimizer names": list(optimizers),
-            "learning_rates": rates,
-            "seeds": seeds,
-        }
-        grid |= {"batch_size": schedule.batch_size, "length or evaluations": schedule.evaluations}
-        computed = fingerprints.of_sweep(trainers, list(inits), seeds[0], leaves, batch, outputs)
-        data = fingerprints.of_arrays(jax.tree.leaves(splits))
-        checkpoints = Checkpoints(checkpoint_dir, {**grid, **computed, "data": data})
-    saved = checkpoints.load() if checkpoints else {}
-
-    names = [*TRAINING_METRICS, *(f"test_{name}" for name in measured)]
-    numbers = np.arange(math.prod(shape)).reshape(shape)
-    history = np.empty((numbers.size, len(schedule.evaluations), len(names)))
-    console = Console(stderr=True)
-    shown = progress and jax.process_index() == 0
-    with Progress(console=console, disable=not shown, redirect_stdout=False) as bar:
-        task = bar.add_task(f"Training {numbers.size} runs", total=numbers.size * schedule.steps)
-        for o, trainer in enumerate(trainers):
-            cells = itertools.product(enumerate(inits), enumerate(seeds), range(len(rates)))
-            runs = [
-                Run(int(numbers[i, o, r, s]), name, r, seed) for (i, name), (s, seed), r in cells
-            ]
-            where = strategy, list(devices or jax.devices()), runs_at_once
-            runner = Runner(trainer, schedule, splits, runs, *where)
-            for number, values in runner.train(saved, checkpoints, lambda n: bar.advance(task, n)):
-                history[number] = values
-
-    curves = _marked(history, names).reshape(*shape, *history.shape[1:])
-    curves = curves if several else curves[:, 0]
-    return SweepResult(
-        tuple(inits),
-        tuple(optimizers) if several else None,
-        rates,
-        seeds,
-        schedule.evaluations,
-        schedule.steps_per_epoch,
-        {name: curves[..., column] for column, name in enumerate(names)},
-        float(target_accuracy),
+    grid = Grid(
+        inits=tuple(inits),
+        optimizers=tuple(optimizers) if several else None,
+        learning_rates=rates,
+        seeds=seeds,
+        steps=schedule.evaluations,
+        steps_per_epoch=schedule.steps_per_epoch,
+        measures=tuple(measured),
+        target_accuracy=float(target_accuracy),
     )
+    job = Job(
+        grid=grid,
+        trainers=trainers,
+        starts=starts,
+        schedule=schedule,
+        splits=splits,
+        strategy=strategy,
+        devices=list(devices or jax.devices()),
+        runs_at_once=runs_at_once,
+        shows_progress=progress and jax.process_index() == 0,
+    )
+    runs = job.train() if checkpoint_dir is None else job.resume(checkpoint_dir)
+    return SweepResult.gather(grid, runs, fixed_starts=starts.fixed(inits))
 
 
 def _named(name: str, given: Any) -> dict[str, Any]:
@@ -197,11 +179,3 @@ def _as_seeds(seeds: Any) -> tuple[int, ...]:
     if not whole or len(set(seeds)) < len(seeds):
         raise ValueError(f"seeds must be different whole numbers below 2**31, got {seeds}.")
     return tuple(map(int, seeds))
-
-
-def _marked(history: np.ndarray, names: Sequence[str]) -> np.ndarray:
-    """Blank each run from its first evaluation with a loss that is not finite."""
-    broken = ~np.isfinite(history[..., names.index("test_loss")])
-    broken[:, 1:] |= ~np.isfinite(history[:, 1:, names.index("train_loss")])
-    blank = [0.0 if name == "test_accuracy" else np.nan for name in names]
-    return np.where(np.logical_or.accumulate(broken, axis=1)[..., None], blank, history)

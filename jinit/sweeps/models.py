@@ -1,27 +1,22 @@
 """A user's model in training and evaluation mode, and its starts as functions of a key."""
 
-import inspect
-import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import cache, cached_property, partial
 from typing import Any
 
 import jax
-from jax import Array, numpy as jnp
+from jax import Array
 
-from jinit.network.adapters import adapt, is_nnx_module
+from jinit.network.adapters import adapt
+from jinit.network.given import check_paths
 from jinit.network.network import trace
-from jinit.network.trees import Flat
+from jinit.network.trainable import Trainable
+from jinit.network.trees import Flat, is_array, is_typed_key, shape_of
 from jinit.recipes.base import Recipe, check_choosable, is_initializer
-from jinit.recipes.initialization import init
-
-# The usual names for a model's mode, with their values during training.
-_MODE_FLAGS = {
-    "train": True,
-    "training": True,
-    "is_training": True,
-    "deterministic": False,
-    "use_running_average": False,
-}
+from jinit.recipes.initialization import carry_out
+from jinit.recipes.own_values import new_keys
+from jinit.recipes.planning import make_plan
+from jinit.sweeps.modes import in_mode, mode_kwargs
 
 
 class Model:
@@ -35,84 +30,92 @@ class Model:
         params: Any,
         kwargs: tuple[Mapping[str, Any] | None, Mapping[str, Any] | None],
     ) -> None:
-        self._adapters = {mode: adapt(_in_mode(model, mode)) for mode in (True, False)}
-        flags = _MODE_FLAGS.keys() & inspect.signature(_called(model)).parameters.keys()
-        self._kwargs = {
-            mode: {flag: _MODE_FLAGS[flag] == mode for flag in flags} | dict(given or {})
-            for mode, given in zip((True, False), kwargs, strict=True)
-        }
-        net = None
-        if not all(_is_function_of_key(name, start) for name, start in inits.items()):
-            net = trace(_in_mode(model, True), *inputs, params=params, **self._kwargs[True])
-        self._starts: dict[str, Callable[[Array], Any]] = {
-            name: start if net is None or _is_function_of_key(name, start) else _from(net, start)
-            for name, start in inits.items()
-        }
-        held = self._adapters[True].params
-        self._held = Flat.of(held).by_path()
-        if net is not None:
+        self._adapters = {mode: adapt(in_mode(model, mode)) for mode in (True, False)}
+        adapter = self._adapters[True]
+        self._held = Flat.of(adapter.params).by_path()
+        functions = {name: x for name, x in inits.items() if _is_function_of_key(name, x)}
+
+        @cache
+        def first_start() -> Any:
+            return next(iter(functions.values()))(jax.random.key(0))
+
+        def identify(keywords: Mapping[str, Any]) -> Hashable:
+            needs_params = params is None and adapter.init is None and adapter.params is None
+            tree = first_start() if needs_params and functions else params
+            identity, *leaves = trace(model, *inputs, params=tree, **keywords).identity
+            return identity.digest, *leaves
+
+        given = {True: kwargs[0] or {}, False: kwargs[1] or {}}
+        self._kwargs = mode_kwargs(model, given, identify)
+
+        self._starts: dict[str, Callable[[Array], Any]] = dict(functions)
+        if len(functions) < len(inits):
+            net = trace(in_mode(model, True), *inputs, params=params, **self._kwargs[True])
+            values = self._held | Flat.of(params).by_path()
+            for name, start in inits.items():
+                if name not in functions:
+                    planned = make_plan(net, start, given=())
+                    self._starts[name] = partial(carry_out, net=net, planned=planned, known=values)
             self.template = net.template
         else:
-            tree = next(iter(self._starts.values()))(jax.random.key(0)) if held is None else held
+            tree = first_start() if adapter.params is None else adapter.params
             self.template = Flat.of(tree).abstract()
-        self.trainable = [
-            jnp.issubdtype(array.dtype, jnp.inexact) and self._adapters[True].is_trainable(*box)
-            for array, box in zip(self.template.arrays, self.template.boxes, strict=True)
-        ]
-        if not any(self.trainable):
+        self.trainable = Trainable(adapter, self.template)
+        if not self.trainable.positions:
             raise ValueError(
                 "The starts hold no trainable parameters. For a linen model, return all that "
                 "model.init returns, with its 'params' collection."
             )
 
+    @cached_property
+    def shapes(self) -> list[jax.ShapeDtypeStruct]:
+        """Of the leaves, as they are stored here."""
+        arrays = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in self.template.arrays]
+        return [jax.eval_shape(jax.random.key_data, x) if is_typed_key(x) else x for x in arrays]
+
     def start(self, name: str, key: Array) -> list[Array]:
         """One start's leaves. Keys among them are reseeded, so that dropout varies by seed."""
-        values = self._held | Flat.of(self._starts[name](key)).by_path()
+        start = Flat.of(self._starts[name](key))
+        values = self._held | start.by_path()
         leaves: list[Array] = []
         for path, wanted in zip(self.template.paths, self.template.arrays, strict=True):
             leaf = values.get(path)
-            if leaf is None or (leaf.shape, _dtype(leaf)) != (wanted.shape, wanted.dtype):
+            if leaf is None or (leaf.shape, shape_of(leaf).dtype) != (wanted.shape, wanted.dtype):
                 raise ValueError(
                     f"The start {name!r} lacks {path} as {wanted.dtype}{list(wanted.shape)}. "
                     "All starts must give the same tree of parameters."
                 )
-            if _is_key(wanted):
-                shape = jax.random.key_data(leaf).shape
-                leaf = jax.random.bits(jax.random.fold_in(key, len(leaves)), shape, jnp.uint32)
+            if is_typed_key(wanted):
+                leaf = jax.random.key_data(new_keys(jax.random.fold_in(key, len(leaves)), wanted))
             leaves.append(leaf)
+        self._check_nothing_is_ignored(name, start)
         return leaves
 
     def apply(
         self, leaves: Sequence[Array], key: Array, inputs: Sequence[Any], training: bool
     ) -> tuple[Any, list[Array]]:
         """The outputs, and the leaves with their statistics updated."""
-        pairs = zip(leaves, self.template.arrays, strict=True)
-        typed = [jax.random.wrap_key_data(x, dtype=a.dtype) if _is_key(a) else x for x, a in pairs]
+        typed = [
+            jax.random.wrap_key_data(leaf, dtype=like.dtype) if is_typed_key(like) else leaf
+            for leaf, like in zip(leaves, self.template.arrays, strict=True)
+        ]
         apply, kwargs = self._adapters[training].apply, self._kwargs[training]
         outputs, tree = apply(self.template.rebuild(typed), key, *inputs, **kwargs)
         updated = Flat.of(tree).by_path()
         new = (updated[path] for path in self.template.paths)
-        return outputs, [jax.random.key_data(x) if _is_key(x) else x for x in new]
+        return outputs, [jax.random.key_data(x) if is_typed_key(x) else x for x in new]
 
-    def trainable_tree(self, leaves: Sequence[Array]) -> Any:
-        """The trainable leaves in the model's own structure, which optax masks rely on."""
-        pairs = zip(leaves, self.trainable, strict=True)
-        supply = iter([leaf if trainable else None for leaf, trainable in pairs])
-        tree = jax.tree.map(
-            lambda x: next(supply) if isinstance(x, jax.ShapeDtypeStruct) else None,
-            self.template.tree,
-        )
-        return tree["params"] if self._adapters[True].init else tree
-
-    def merge(self, tree: Any, leaves: Sequence[Array]) -> list[Array]:
-        """`leaves`, with the trainable ones taken from `tree`."""
-        supply = iter(jax.tree.leaves(tree))
-        pairs = zip(leaves, self.trainable, strict=True)
-        return [next(supply) if trainable else leaf for leaf, trainable in pairs]
-
-
-def _from(net: Any, recipe: Any) -> Callable[[Array], Any]:
-    return lambda key: init(key, net, recipe)
+    def _check_nothing_is_ignored(self, name: str, start: Flat) -> None:
+        """All runs share one program, which has the template's numbers and no other leaves."""
+        check_paths(start, self.template, owner=f"The start {name!r}")
+        for path, leaf in start.leaves.items():
+            shared = self.template.leaves.get(path)
+            is_number = isinstance(leaf, int | float | str) and not is_array(leaf)
+            if is_number and leaf != shared:
+                raise ValueError(
+                    f"The start {name!r} has {leaf!r} at {path}, where another has {shared!r}. "
+                    "Starts can differ only in their arrays. Make it an array, or run two sweeps."
+                )
 
 
 def _is_function_of_key(name: str, start: Any) -> bool:
@@ -120,22 +123,3 @@ def _is_function_of_key(name: str, start: Any) -> bool:
         return False
     check_choosable(f"The start {name!r}", start)
     return not is_initializer(start)
-
-
-def _called(model: Any) -> Any:
-    return model if inspect.isroutine(model) else model.__call__
-
-
-def _in_mode(model: Any, training: bool) -> Any:
-    if is_nnx_module(model):
-        model = sys.modules["flax.nnx"].clone(model)
-        model.train() if training else model.eval()
-    return model
-
-
-def _dtype(array: Any) -> Any:
-    return jax.dtypes.canonicalize_dtype(array.dtype, allow_extended_dtype=True)
-
-
-def _is_key(array: Any) -> bool:
-    return jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)

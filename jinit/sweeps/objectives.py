@@ -17,8 +17,14 @@ def measures(
     outputs: Any, train: Split, test: Split, loss: Measure | None, extra: Mapping[str, Measure]
 ) -> dict[str, Measure]:
     """The loss, the accuracy if the targets are classes, and the user's own metrics."""
+    if "loss" in extra:
+        raise ValueError(
+            "metrics cannot have the name 'loss', which is the objective's. To train on that "
+            "function, pass it as loss=; to watch it, give it another name."
+        )
     found = {"loss": loss or cross_entropy}
-    if _are_classes(outputs, train.targets) and _are_classes(outputs, test.targets):
+    are_classes = _are_classes(outputs, train.targets) and _are_classes(outputs, test.targets)
+    if are_classes:
         if loss is None and train.targets.ndim < outputs.ndim:
             _check_labels(outputs.shape[-1], train.targets, test.targets)
         found["accuracy"] = accuracy
@@ -28,12 +34,15 @@ def measures(
             f"The default loss needs logits and integer or one-hot labels, but each example gives "
             f"{shapes[0]} and has the target {shapes[1]}. Pass loss=f(outputs, targets)."
         )
-    return found | dict(extra)
+    found |= extra
+    if are_classes and not all(_can_count(x.targets, outputs.shape[-1]) for x in (train, test)):
+        return {name: _with_wide_labels(measure) for name, measure in found.items()}
+    return found
 
 
 def cross_entropy(logits: Array, labels: Array) -> Array:
     if labels.ndim < logits.ndim:
-        labels = jax.nn.one_hot(labels, logits.shape[-1], dtype=logits.dtype)
+        labels = jax.nn.one_hot(labels.astype(jnp.int32), logits.shape[-1], dtype=logits.dtype)
     return -jnp.sum(jnp.where(labels != 0, labels * jax.nn.log_softmax(logits), 0), axis=-1)
 
 
@@ -41,8 +50,19 @@ def accuracy(logits: Array, labels: Array) -> Array:
     return logits.argmax(-1) == (labels if labels.ndim < logits.ndim else labels.argmax(-1))
 
 
+def _can_count(labels: np.ndarray, classes: int) -> bool:
+    """JAX numbers the classes in the labels' own dtype, so 256 would pass for 0 in uint8."""
+    return labels.dtype.kind not in "iu" or classes <= np.iinfo(labels.dtype).max
+
+
+def _with_wide_labels(measure: Measure) -> Measure:
+    return lambda outputs, labels: measure(outputs, labels.astype(jnp.int32))
+
+
 def _are_classes(outputs: Any, targets: Any) -> bool:
-    if not (hasattr(outputs, "shape") and isinstance(targets, np.ndarray)) or outputs.shape[-1] < 2:
+    if not (hasattr(outputs, "shape") and isinstance(targets, np.ndarray)):
+        return False
+    if outputs.ndim < 2 or outputs.shape[-1] < 2:
         return False
     if targets.shape[1:] == outputs.shape[1:] and targets.ndim > 1:
         return bool(np.isin(targets, (0, 1)).all() and (targets.sum(-1) == 1).all())

@@ -13,6 +13,7 @@ from jax.experimental import multihost_utils
 
 from jinit.network.convolutions import slow_in_loops
 from jinit.network.program import Program
+from jinit.network.trees import is_typed_key
 
 Strategy: TypeAlias = Literal["auto", "vmap", "scan", "loop"]
 
@@ -78,6 +79,8 @@ def choose_placement(
             strategy = "loop" if slow_in_loops(step) else "scan"
         else:
             strategy = "scan" if convolves else "vmap"
+    if strategy == "vmap" and _has_keys_that_vmap_changes(step):
+        strategy = "scan"
     if jax.process_count() == 1:
         devices = devices[: min(runs, runs_at_once or runs)]
     per_device = -(-runs // len(devices))
@@ -93,8 +96,13 @@ def choose_placement(
 def _runs_that_fit(step: Program, devices: Sequence[Any]) -> int:
     """On one device, if every value of a step were kept at once: a generous bound."""
     needed = sum(x.size * x.dtype.itemsize for op in step.ops for x in op.outputs if x.dtype)
-    if devices[0].platform == "cpu":
-        memory = psutil.virtual_memory().total // jax.local_device_count()
-    else:
-        memory = jax.local_devices()[0].memory_stats()["bytes_limit"]
+    host_share = psutil.virtual_memory().total // jax.local_device_count()
+    statistics = None if devices[0].platform == "cpu" else jax.local_devices()[0].memory_stats()
+    memory = (statistics or {}).get("bytes_limit", host_share)  # Not every back end says.
     return int(0.75 * memory / needed)
+
+
+def _has_keys_that_vmap_changes(step: Program) -> bool:
+    """Under vmap, rbg draws the whole batch's numbers from its first key. Threefry does not."""
+    dtypes = {x.dtype for op in step.ops for x in op.outputs if x.dtype and is_typed_key(x)}
+    return any(dtype != jax.random.key_dtype("threefry2x32") for dtype in dtypes)

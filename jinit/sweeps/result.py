@@ -4,14 +4,18 @@ import csv
 import dataclasses
 import io
 import json
+import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from jinit.files import write_new
+from jinit.sweeps.checkpoints import Checkpoints, Progress
+from jinit.sweeps.description import FILE_NAME, Description, Grid, fixed_starts
+from jinit.sweeps.folders import Folder, is_url, open_folder
 from jinit.sweeps.intervals import format_interval
 from jinit.tables import Tabular, table
 
@@ -38,16 +42,55 @@ class SweepResult(Tabular):
     seeds: tuple[int, ...]
     steps: tuple[int, ...]
     """The number of training steps before each evaluation."""
-    steps_per_epoch: int
+    steps_per_epoch: int | None
+    """None if the result was read from a checkpoint folder of version 1, which does not say."""
     metrics: dict[str, np.ndarray]
     """`[init, (optimizer,) learning rate, seed, evaluation]`. Once a run has diverged, its
-    accuracy is 0 and its other metrics are NaN."""
+    accuracy is 0 and its other metrics are NaN. What a run has not reached yet is NaN."""
     target_accuracy: float = 0.9
+    fixed_starts: tuple[str, ...] = ()
+    """The starts whose weights are the same for every seed."""
+    steps_done: np.ndarray | None = None
+    """How far each run has come, if the sweep is not finished."""
+
+    @classmethod
+    def gather(
+        cls, grid: Grid, runs: Mapping[int, Progress], fixed_starts: tuple[str, ...]
+    ) -> "SweepResult":
+        """The result of these runs of a grid, by their numbers. Some may be missing."""
+        shape = grid.shape if grid.optimizers else (grid.shape[0], *grid.shape[2:])
+        history = np.full((math.prod(shape), len(grid.steps), len(grid.metrics)), np.nan)
+        steps_done = np.zeros(len(history), int)
+        for number, progress in runs.items():
+            history[number] = progress.history
+            steps_done[number] = progress.step
+        reached = _reached(steps_done, grid.steps)
+        history = np.where(reached[..., None], _marked(history, grid.metrics), np.nan)
+        curves = history.reshape(*shape, *history.shape[1:])
+        return cls(
+            inits=grid.inits,
+            optimizers=grid.optimizers,
+            learning_rates=grid.learning_rates,
+            seeds=grid.seeds,
+            steps=grid.steps,
+            steps_per_epoch=grid.steps_per_epoch,
+            metrics={name: curves[..., column] for column, name in enumerate(grid.metrics)},
+            target_accuracy=grid.target_accuracy,
+            fixed_starts=fixed_starts,
+            steps_done=None if reached.all() else steps_done.reshape(shape),
+        )
+
+    @property
+    def reached(self) -> np.ndarray:
+        """For each run and evaluation, whether the run has come that far."""
+        if self.steps_done is None:
+            return np.ones(self.metrics["test_loss"].shape, bool)
+        return _reached(self.steps_done, self.steps)
 
     @property
     def diverged(self) -> np.ndarray:
         """For each run, whether its loss stopped being finite."""
-        return np.isnan(self.metrics["test_loss"][..., -1])
+        return (np.isnan(self.metrics["test_loss"]) & self.reached).any(-1)
 
     def steps_to(self, accuracy: float) -> np.ndarray:
         """For each run, the first evaluated step with this test accuracy, or infinity."""
@@ -61,9 +104,23 @@ class SweepResult(Tabular):
             yield index, {name: used[name][i] for name, i in zip(used, index, strict=True)}
 
     def sections(self) -> Iterator[Any]:
-        rows = [labels | self._summary(index) for index, labels in self.settings()]
-        yield table(list(rows[0]), (list(row.values()) for row in rows))
-        yield f"After {self.steps[-1]} steps. Means ± 95% intervals over {len(self.seeds)} seeds."
+        reached, diverged = self.reached, self.diverged
+        rows = [
+            labels | self._summary(index, reached[index], diverged[index])
+            for index, labels in self.settings()
+        ]
+        headers = list(dict.fromkeys(header for row in rows for header in row))
+        yield table(headers, ([row.get(header) for header in headers] for row in rows))
+        if self.steps_done is None:
+            seeds = len(self.seeds)
+            yield f"After {self.steps[-1]} steps. Means ± 95% intervals over {seeds} seeds."
+        else:
+            yield (
+                f"Not finished: each run takes {self.steps[-1]} steps. Means ± 95% intervals over "
+                "the seeds that have been evaluated, at the last step that they all reached."
+            )
+        for name in self.fixed_starts:
+            yield f"The start {name!r} is the same for every seed: only batches and dropout vary."
 
     def plot(self, *metrics: str, log_steps: bool = False) -> "Figure":
         """The mean curves with their intervals; by default the training loss and the test score."""
@@ -79,59 +136,105 @@ class SweepResult(Tabular):
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "SweepResult":
-        """Read what `save` wrote as JSON."""
+        """Read what `save` wrote as JSON, or a checkpoint folder, finished or not."""
+        if is_url(path) or Path(path).expanduser().is_dir():
+            return cls._from_folder(open_folder(path))
         try:
-            record = json.loads(Path(path).read_bytes())
+            record = json.loads(Path(path).expanduser().read_bytes())
             if record["format"] != _FORMAT:
                 raise ValueError(f"its format is {record['format']!r}")
-            if (version := record["version"]) <= _VERSION:
-                fields = {f.name: record[f.name] for f in dataclasses.fields(cls)}
-                fields = {k: tuple(v) if isinstance(v, list) else v for k, v in fields.items()}
-                axes = ("inits", "optimizers", "learning_rates", "seeds", "steps")
-                shape = [len(fields[axis]) for axis in axes if fields[axis] is not None]
-                metrics = {
-                    k: np.array(v, float).reshape(shape) for k, v in record["metrics"].items()
-                }
-                return dataclasses.replace(cls(**fields), metrics=metrics)
+            version = record["version"]
+            if version <= _VERSION:
+                return cls._from_record(record)
         except (ValueError, KeyError, TypeError) as error:
             raise ValueError(
                 f"{path} is not a whole JSON file from SweepResult.save: {error!r}."
             ) from None
         raise ValueError(f"{path} has version {version} of the format. Upgrade jinit to read it.")
 
-    def _summary(self, index: tuple[int, ...]) -> dict[str, str]:
-        last = {name: values[index][:, -1] for name, values in self.metrics.items()}
-        del last["train_loss_change"]
+    @classmethod
+    def _from_folder(cls, folder: Folder) -> "SweepResult":
+        description = Description.read(folder)
+        if description is None:
+            raise ValueError(f"{folder} has no {FILE_NAME}. Pass a sweep's checkpoint_dir.")
+        runs = Checkpoints(folder).load()
+        return cls.gather(description.grid, runs, fixed_starts(description.sketches))
+
+    @classmethod
+    def _from_record(cls, record: Mapping[str, Any]) -> "SweepResult":
+        names = ("inits", "optimizers", "learning_rates", "seeds", "steps")
+        axes: dict[str, Any] = {k: None if record[k] is None else tuple(record[k]) for k in names}
+        shape = [len(axis) for axis in axes.values() if axis is not None]
+        steps_done = record.get("steps_done")
+        return cls(
+            **axes,
+            steps_per_epoch=record["steps_per_epoch"],
+            metrics={k: np.array(v, float).reshape(shape) for k, v in record["metrics"].items()},
+            target_accuracy=record["target_accuracy"],
+            fixed_starts=tuple(record.get("fixed_starts", ())),
+            steps_done=None if steps_done is None else np.array(steps_done).reshape(shape[:-1]),
+        )
+
+    def _summary(
+        self, index: tuple[int, ...], reached: np.ndarray, diverged: np.ndarray
+    ) -> dict[str, str]:
+        """One cell's row of the table, from which evaluations its seeds reached."""
+        begun = reached[:, 0]
         row = {}
+        if self.steps_done is not None:
+            row["seeds"] = f"{begun.sum()} of {begun.size}"
+        if not begun.any():
+            return row
+        evaluation = reached[begun].all(axis=0).sum() - 1
+        if self.steps_done is not None:
+            row["step"] = str(self.steps[evaluation])
+
+        last = {name: values[index][begun, evaluation] for name, values in self.metrics.items()}
+        del last["train_loss_change"]
         if "test_accuracy" in last:
             row["test accuracy, %"] = format_interval(100 * last.pop("test_accuracy"), ".2f")
-            steps, goal = (
-                self.steps_to(self.target_accuracy)[index],
-                f"{self.target_accuracy * 100:g}%",
-            )
-            row[f"steps to {goal}"] = format_interval(steps, ".0f", "never")
-            row[f"epochs to {goal}"] = format_interval(steps / self.steps_per_epoch, ".2f", "never")
+            steps = self.steps_to(self.target_accuracy)[index][begun]
+            goal = f"{self.target_accuracy * 100:g}%"
+            missing = "never" if reached.all() else "not yet"
+            row[f"steps to {goal}"] = format_interval(steps, ".0f", missing)
+            if self.steps_per_epoch is not None:
+                epochs = steps / self.steps_per_epoch
+                row[f"epochs to {goal}"] = format_interval(epochs, ".2f", missing)
         row |= {name.replace("_", " "): format_interval(x, ".3g") for name, x in last.items()}
-        diverged = self.diverged[index]
         return row | {"diverged": f"{diverged.sum()} of {diverged.size}" if diverged.any() else ""}
 
     def _json(self) -> str:
         metrics = {k: np.where(np.isfinite(v), v, None).tolist() for k, v in self.metrics.items()}  # type: ignore[call-overload]
-        record = {"format": _FORMAT, "version": _VERSION, **vars(self), "metrics": metrics}
-        return json.dumps(record, allow_nan=False)
+        steps_done = None if self.steps_done is None else self.steps_done.tolist()
+        fields = vars(self) | {"metrics": metrics, "steps_done": steps_done}
+        return json.dumps({"format": _FORMAT, "version": _VERSION, **fields}, allow_nan=False)
 
     def _csv(self) -> str:
         out = io.StringIO()
-        writer, diverged = csv.writer(out), self.diverged
+        writer, diverged, reached = csv.writer(out), self.diverged, self.reached
         labels = next(self.settings())[1]
         writer.writerow([*labels, "seed", "step", "epoch", *self.metrics, "diverged"])
         for index, labels in self.settings():
-            for s, e in np.ndindex(len(self.seeds), len(self.steps)):
-                where = self.seeds[s], self.steps[e], self.steps[e] / self.steps_per_epoch
+            for s, e in np.argwhere(reached[index]):
+                epoch = "" if self.steps_per_epoch is None else self.steps[e] / self.steps_per_epoch
+                where = self.seeds[s], self.steps[e], epoch
                 values = (x[index][s, e] for x in self.metrics.values())
                 cells = (float(x) if np.isfinite(x) else "" for x in values)
                 writer.writerow([*map(_inert, labels.values()), *where, *cells, diverged[index][s]])
         return out.getvalue()
+
+
+def _reached(steps_done: np.ndarray, evaluations: Sequence[int]) -> np.ndarray:
+    # Nothing is saved at step 0, so a run that is there has not been evaluated either.
+    return steps_done[..., None] >= np.maximum(evaluations, 1)
+
+
+def _marked(history: np.ndarray, names: Sequence[str]) -> np.ndarray:
+    """Blank each run from its first evaluation with a loss that is not finite."""
+    broken = ~np.isfinite(history[..., names.index("test_loss")])
+    broken[:, 1:] |= ~np.isfinite(history[:, 1:, names.index("train_loss")])
+    blank = [0.0 if name == "test_accuracy" else np.nan for name in names]
+    return np.where(np.logical_or.accumulate(broken, axis=1)[..., None], blank, history)
 
 
 def _inert(label: Any) -> Any:

@@ -12,13 +12,15 @@ import numpy as np
 
 from jinit.network import jaxprs
 from jinit.network.convolutions import can_rewrite, slow_in_loops, with_fast_convolutions
+from jinit.network.trees import is_typed_key
 from jinit.sweeps.checkpoints import Checkpoints, Progress
 from jinit.sweeps.data import Split, batches
+from jinit.sweeps.description import TRAINING_METRICS
+from jinit.sweeps.evaluation import Evaluation
 from jinit.sweeps.placement import Placement, Strategy, choose_placement
 from jinit.sweeps.schedule import LONGEST_STRETCH, Schedule
+from jinit.sweeps.starts import Starts
 from jinit.sweeps.training import State, Trainer, repeat
-
-TRAINING_METRICS = ("train_loss", "train_loss_change")
 
 
 class Run(NamedTuple):
@@ -34,6 +36,7 @@ class Runner:
     def __init__(
         self,
         trainer: Trainer,
+        starts: Starts,
         schedule: Schedule,
         splits: tuple[Split, Split],
         runs: Sequence[Run],
@@ -44,11 +47,12 @@ class Runner:
         self.trainer, self.schedule, self.runs = trainer, schedule, runs
         self.examples, self.test_examples = (split.size for split in splits)
         self._stopped = threading.Event()
-        self._start_of = functools.lru_cache(1)(self._start_of)  # type: ignore[method-assign]
+        self._starts = starts
+        self._evaluation = Evaluation(trainer, splits[1], schedule.batch_size)
+        self._is_compiled = False
 
         number = jax.ShapeDtypeStruct((), np.int32)
-        leaves = self._start_of(runs[0].start, runs[0].seed)
-        self._state: State = jax.eval_shape(trainer.start, leaves, number, number)
+        self._state: State = jax.eval_shape(trainer.start, trainer.model.shapes, number, number)
         indices = jax.ShapeDtypeStruct((schedule.batch_size,), np.int32)
         self._step = jax.jit(trainer.step, inline=True)  # Traced once, to inspect and to compile.
         program = jaxprs.flatten(self._step.trace(self._state, indices, splits[0]).jaxpr, 0)
@@ -66,12 +70,12 @@ class Runner:
         saved: dict[int, Progress],
         checkpoints: Checkpoints | None,
         advance: Callable[..., Any],
-    ) -> Iterator[tuple[int, np.ndarray]]:
-        """Each run's number and its history, as `[evaluation, metric]`."""
+    ) -> Iterator[tuple[int, Progress]]:
+        """Finish every run, and give its number and what it measured."""
         steps = self.schedule.steps
         done = {run: saved[run.number].step if run.number in saved else 0 for run in self.runs}
         advance(sum(done.values()))
-        yield from ((r.number, saved[r.number].history) for r in self.runs if done[r] == steps)
+        yield from ((r.number, saved[r.number]) for r in self.runs if done[r] == steps)
         waiting = sorted(
             (run for run in self.runs if done[run] < steps), key=lambda run: -done[run]
         )
@@ -89,19 +93,28 @@ class Runner:
                             yield from (pair for future in finished for pair in future.result())
                         # Here and not in the pool, because JAX's settings belong to a thread.
                         begun = self._resume(part, saved) if step else self._begin(part)
-                        running.add(
-                            pool.submit(self._train, part, step, *begun, checkpoints, advance)
-                        )
+                        job = part, step, steps, *begun, checkpoints, advance
+                        running.add(pool.submit(self._train, *job))
                 yield from (
                     pair for future in futures.as_completed(running) for pair in future.result()
                 )
             finally:
                 self._stopped.set()
 
+    def train_afresh(self, runs: Sequence[Run], stop: int) -> Iterator[tuple[Run, Progress]]:
+        """Train these runs from their start to this step, and save nothing."""
+        self._compile()
+        for first in range(0, len(runs), self.placement.part_size):
+            part = runs[first : first + self.placement.part_size]
+            trained = dict(self._train(part, 0, stop, *self._begin(part), None, lambda steps: None))
+            yield from ((run, trained[run.number]) for run in part)
+
     def _compile(self) -> None:
+        if self._is_compiled:
+            return
+        self._is_compiled = True
         trainer, placement, schedule = self.trainer, self.placement, self.schedule
         self._train_data, self._test_data = placement.put(self._splits)
-        self._test_batch = min(self.test_examples, 4 * schedule.batch_size)
         own = placement.sharding("runs")
 
         def per_run(x: Any) -> jax.ShapeDtypeStruct:
@@ -119,28 +132,25 @@ class Runner:
             advance = lower(steps, 2, state, indices, self._train_data, number, donate_argnums=0)
         else:
             advance = lower(step, 2, state, indices[0], self._train_data, donate_argnums=0)
-        evaluate = self._tuned(functools.partial(trainer.evaluate, size=self._test_batch))
-        lowered = [
-            advance,
-            lower(evaluate, 1, state, self._test_data, number),
-            lower(trainer.start, 3, state.leaves, number, number),
-        ]
+        lowered = [advance, lower(trainer.start, 3, state.leaves, number, number)]
+        sizes = sorted({len(batch) for batch in self._evaluation.batches})
+        for size in sizes:
+            evaluate = self._tuned(functools.partial(trainer.evaluate, size=size))
+            lowered.append(lower(evaluate, 1, state, self._test_data, number))
         with futures.ThreadPoolExecutor() as pool:
-            self._advance, self._evaluate, self._start = pool.map(lambda x: x.compile(), lowered)
+            self._advance, self._start, *evaluators = pool.map(lambda x: x.compile(), lowered)
+        self._evaluators = dict(zip(sizes, evaluators, strict=True))
 
     def _tuned(self, function: Callable[..., Any]) -> Callable[..., Any]:
         if self._unroll:  # Without jit, a model's own scan unrolls, and its convolutions stay fast.
             function = jax.disable_jit()(function)
         return with_fast_convolutions(function) if self._rewrite else function
 
-    def _start_of(self, name: str, seed: int) -> list[np.ndarray]:
-        return jax.device_get(self.trainer.model.start(name, jax.random.key(seed)))
-
     def _padded(self, part: Sequence[Run]) -> list[Run]:
         return [*part, *[part[-1]] * (self.placement.part_size - len(part))]
 
     def _begin(self, part: Sequence[Run]) -> tuple[State, np.ndarray]:
-        each = [(self._start_of(r.start, r.seed), r.seed, r.rate) for r in self._padded(part)]
+        each = [(self._starts.leaves(r.start, r.seed), r.seed, r.rate) for r in self._padded(part)]
         leaves, seeds, rates = jax.tree.map(lambda *xs: np.stack(xs), *each)
         arguments = self.placement.put((leaves, np.int32(seeds), np.int32(rates)), "runs")
         metrics = len(TRAINING_METRICS) + len(self.trainer.measures)
@@ -149,22 +159,35 @@ class Runner:
 
     def _resume(self, part: Sequence[Run], saved: dict[int, Progress]) -> tuple[State, np.ndarray]:
         each = [saved[run.number].state for run in self._padded(part)]
-        stacked = [np.stack(xs) for xs in zip(*each, strict=True)]
-        state = jax.tree.unflatten(jax.tree.structure(self._state), stacked)
-        return self.placement.put(state, "runs"), np.stack([saved[r.number].history for r in part])
+        stacked = self.placement.put([np.stack(xs) for xs in zip(*each, strict=True)], "runs")
+        likes, structure = jax.tree.flatten(self._state)
+        leaves = [
+            jax.random.wrap_key_data(leaf, dtype=like.dtype) if is_typed_key(like) else leaf
+            for leaf, like in zip(stacked, likes, strict=True)
+        ]
+        history = np.stack([saved[run.number].history for run in part])
+        return jax.tree.unflatten(structure, leaves), history
+
+    def _to_host(self, state: State) -> list[np.ndarray]:
+        """The state's leaves. An optimizer's keys become their integers."""
+        leaves = jax.tree.leaves(state)
+        return self.placement.get(
+            [jax.random.key_data(x) if is_typed_key(x) else x for x in leaves]
+        )
 
     def _train(
         self,
         part: Sequence[Run],
         done: int,
+        until: int,
         state: State,
         history: np.ndarray,
         checkpoints: Checkpoints | None,
         advance: Callable[..., Any],
-    ) -> list[tuple[int, np.ndarray]]:
+    ) -> list[tuple[int, Progress]]:
         schedule, numbers = self.schedule, [run.number for run in part]
         positions = {step: position for position, step in enumerate(schedule.evaluations)}
-        for start, stop in schedule.stretches(done):
+        for start, stop in schedule.stretches(done, until):
             if stop > start:
                 state = self._stretch(state, part, start, stop)
             if self._stopped.is_set():
@@ -173,6 +196,7 @@ class Runner:
             advance((stop - start) * len(part))
             if not np.isfinite(totals).all(axis=1).any():  # All diverged: the rest stays NaN.
                 advance((schedule.steps - stop) * len(part))
+                until = schedule.steps
                 break
             if (position := positions.get(stop)) is not None:
                 since = stop - (schedule.evaluations[position - 1] if position else 0)
@@ -182,10 +206,14 @@ class Runner:
                 reset = np.where(np.isfinite(totals), np.float32(0), np.float32(np.nan))
                 state = state._replace(totals=self.placement.put(reset, "runs"))
             if checkpoints and stop % schedule.checkpoint_every == 0 and 0 < stop < schedule.steps:
-                checkpoints.save(numbers, stop, history, self.placement.get(jax.tree.leaves(state)))
+                checkpoints.save(numbers, stop, history, self._to_host(state))
+        leaves = [] if until == schedule.steps else self._to_host(state)
         if checkpoints:
-            checkpoints.save(numbers, schedule.steps, history, [])
-        return list(zip(numbers, history, strict=True))
+            checkpoints.save(numbers, until, history, leaves)
+        return [
+            (number, Progress(until, history[row], [leaf[row] for leaf in leaves]))
+            for row, number in enumerate(numbers)
+        ]
 
     def _stretch(self, state: State, part: Sequence[Run], start: int, stop: int) -> State:
         put, size = self.placement.put, self.schedule.batch_size
@@ -202,6 +230,8 @@ class Runner:
         return state
 
     def _test(self, state: State) -> np.ndarray:
-        firsts = np.arange(0, self.test_examples, self._test_batch, dtype=np.int32)
-        sums = [self._evaluate(state, self._test_data, first) for first in firsts]
-        return np.sum(self.placement.get(sums), axis=0, dtype=float) / self.test_examples
+        values = [
+            self._evaluators[len(batch)](state, self._test_data, np.int32(batch.start))
+            for batch in self._evaluation.batches
+        ]
+        return self._evaluation.average(np.array(self.placement.get(values), float))

@@ -22,14 +22,14 @@ class Schedule:
     def steps(self) -> int:
         return self.evaluations[-1]
 
-    def stretches(self, done: int) -> Iterator[tuple[int, int]]:
-        """The `(start, stop)` from step `done` on. None crosses an evaluation or a checkpoint."""
+    def stretches(self, done: int, until: int) -> Iterator[tuple[int, int]]:
+        """The `(start, stop)` between these steps. None crosses an evaluation or a checkpoint."""
         for evaluation in self.evaluations:
             if evaluation == done == 0:
                 yield 0, 0
-            while done < evaluation:
+            while done < min(evaluation, until):
                 checkpoint = (done // self.checkpoint_every + 1) * self.checkpoint_every
-                stop = min(evaluation, checkpoint, done + LONGEST_STRETCH)
+                stop = min(evaluation, checkpoint, until, done + LONGEST_STRETCH)
                 yield done, stop
                 done = stop
 

@@ -12,6 +12,7 @@ from jax import Array, lax, numpy as jnp
 from jinit.sweeps.data import Split
 from jinit.sweeps.models import Model
 from jinit.sweeps.objectives import Measure
+from jinit.sweeps.optimizers import CONVENTIONS, evaluation_params, extra_arguments
 
 Optimizer = Callable[[Any], optax.GradientTransformation]
 
@@ -37,9 +38,28 @@ class Trainer:
     measures: Mapping[str, Measure]
     augment: Callable[..., Any] | None = None
     compute_dtype: Any = None
+    extras: tuple[str, ...] = CONVENTIONS[0]
+    """The keywords for the optimizer's `update`."""
+
+    def with_fitting_extras(self) -> "Trainer":
+        """A trainer that gives the optimizer what it asks for, or an error if none can."""
+        errors = []
+        for extras in CONVENTIONS:
+            trainer = dataclasses.replace(self, extras=extras)
+            try:
+                jax.eval_shape(trainer.trial_update, self.model.shapes)
+            except Exception as error:
+                errors.append(error)
+            else:
+                return trainer
+        raise ValueError(
+            f"sweep cannot use this optimizer, which fails with {errors[0]!r}. It must take the "
+            "model's own tree of parameters: a mask must fit that tree, and an optimizer that "
+            "wraps the parameters, as optax.lookahead does, needs a training loop of your own."
+        ) from errors[0]
 
     def start(self, leaves: list[Array], seed: Any, rate: Any) -> State:
-        params = self.model.trainable_tree(leaves)
+        params = self.model.trainable.tree(leaves)
         optimizer = self._at_rate(rate, lambda transformation: transformation.init(params))
         zero, count = jnp.zeros((), jnp.float32), jnp.zeros((), jnp.int32)
         # Gradients underflow in float16 unless the loss is scaled up first.
@@ -48,25 +68,22 @@ class Trainer:
         return State(leaves, optimizer, scale, seed, rate, count, zero, jnp.zeros(2, jnp.float32))
 
     def step(self, state: State, indices: Array, train: Split) -> State:
-        batch = train.take(indices)
         key = jax.random.fold_in(jax.random.fold_in(jax.random.key(state.seed), 1), state.step)
         model_key, augment_key = jax.random.split(key)
-        if self.augment:
-            inputs = self.augment(augment_key, *batch.inputs)
-            batch = Split(inputs if isinstance(inputs, tuple) else (inputs,), batch.targets)
+        batch = self.augmented(augment_key, train.take(indices))
 
         def objective(params: Any) -> tuple[Array, list[Array]]:
-            leaves = self.model.merge(params, state.leaves)
-            outputs, leaves = self._forward(leaves, model_key, batch.inputs, training=True)
+            leaves = self.model.trainable.merge(params, state.leaves)
+            outputs, leaves = self.forward(leaves, model_key, batch.inputs, training=True)
             return jnp.mean(self.measures["loss"](outputs, batch.targets)), leaves
 
-        params, scale = self.model.trainable_tree(state.leaves), state.loss_scale
+        params, scale = self.model.trainable.tree(state.leaves), state.loss_scale
         if scale is None:
             (loss, leaves), grads = jax.value_and_grad(objective, has_aux=True)(params)
         else:
             scale, finite, (loss, leaves), grads = scale.value_and_grad(objective, 0, True)(params)
-        updates, optimizer = self.update(state, params, grads, loss, lambda p: objective(p)[0])
-        new = self.model.merge(optax.apply_updates(params, updates), leaves), optimizer
+        updates, optimizer = self._update(state, grads, loss, lambda p: objective(p)[0])
+        new = self.model.trainable.merge(optax.apply_updates(params, updates), leaves), optimizer
         old = state.leaves, state.optimizer
         new = jax.tree.map(lambda x, like: jnp.asarray(x, like.dtype), new, old)
         if scale is not None:
@@ -76,35 +93,56 @@ class Trainer:
         totals = state.totals + jnp.stack([loss, change])
         return State(new[0], new[1], scale, state.seed, state.rate, state.step + 1, loss, totals)
 
-    def update(self, state: State, params: Any, grads: Any, loss: Any, loss_at: Any) -> Any:
-        """The optimizer's updates and new state. Line searches and plateaus get their extras."""
-        grads = jax.tree.map(jnp.conj, grads)
-        extras = {"value": loss, "grad": grads, "value_fn": loss_at}
-        return self._at_rate(
-            state.rate, lambda t: t.update(grads, state.optimizer, params, **extras)
-        )
+    def augmented(self, key: Array, batch: Split) -> Split:
+        if self.augment is None:
+            return batch
+        inputs = self.augment(key, *batch.inputs)
+        return Split(inputs if isinstance(inputs, tuple) else (inputs,), batch.targets)
 
     def evaluate(self, state: State, test: Split, first: Array, size: int) -> Array:
-        """The sum of each measure over `size` examples from `first`, or as many as are left."""
-        indices = first + jnp.arange(size)
-        batch = test.take(indices % test.size)
-        outputs, _ = self._forward(state.leaves, jax.random.key(0), batch.inputs, training=False)
+        """Each measure of the `size` test examples from `first`, as one batch."""
+        batch = test.take(first + jnp.arange(size))
+        params = evaluation_params(state.optimizer, self.model.trainable.tree(state.leaves))
+        leaves = self.model.trainable.merge(params, state.leaves)
+        outputs, _ = self.forward(leaves, jax.random.key(0), batch.inputs, training=False)
+        return self.measure(outputs, batch.targets)
 
-        def of_example(*example: Any) -> Array:
-            alone = jax.tree.map(lambda x: x[None], example)
-            return jnp.stack([jnp.mean(f(*alone), dtype=float) for f in self.measures.values()])
+    def measure(self, outputs: Any, targets: Any) -> Array:
+        values = [jnp.mean(f(outputs, targets), dtype=float) for f in self.measures.values()]
+        return jnp.stack(values)
 
-        values = jax.vmap(of_example)(outputs, batch.targets)
-        return jnp.where((indices < test.size)[:, None], values, 0).sum(0)
+    def trial_update(self, leaves: list[Array]) -> Any:
+        """All that the optimizer does, with a stand-in for the model and the loss."""
 
-    def _forward(
+        def loss_at(params: Any) -> Array:
+            return optax.tree.norm(params, squared=True).astype(jnp.float32)
+
+        state = self.start(leaves, jnp.int32(0), jnp.int32(0))
+        params = self.model.trainable.tree(leaves)
+        grads = jax.tree.map(jnp.sin, params)
+        updates, optimizer = self._update(state, grads, jnp.float32(0), loss_at)
+        params = evaluation_params(optimizer, optax.apply_updates(params, updates))
+        return params, optimizer
+
+    def forward(
         self, leaves: list[Array], key: Array, inputs: Any, training: bool
     ) -> tuple[Any, list[Array]]:
         if self.compute_dtype is None:
             return self.model.apply(leaves, key, inputs, training)
-        params, inputs = _cast((self.model.trainable_tree(leaves), inputs), self.compute_dtype)
-        outputs, leaves = self.model.apply(self.model.merge(params, leaves), key, inputs, training)
+        params, inputs = _cast((self.model.trainable.tree(leaves), inputs), self.compute_dtype)
+        outputs, leaves = self.model.apply(
+            self.model.trainable.merge(params, leaves), key, inputs, training
+        )
         return _cast(outputs, jnp.float32), leaves
+
+    def _update(self, state: State, grads: Any, loss: Array, loss_at: Callable[[Any], Any]) -> Any:
+        """The optimizer's updates and its new state."""
+        params = self.model.trainable.tree(state.leaves)
+        grads = jax.tree.map(jnp.conj, grads)
+        extras = extra_arguments(self.extras, loss, grads, loss_at)
+        return self._at_rate(
+            state.rate, lambda t: t.update(grads, state.optimizer, params, **extras)
+        )
 
     def _at_rate(self, index: Array, use: Callable[[Any], Any]) -> Any:
         def at(rate: Any) -> Any:
@@ -124,6 +162,8 @@ def repeat(
 
 
 def _cast(tree: Any, dtype: Any) -> Any:
-    return jax.tree.map(
-        lambda x: x.astype(dtype) if jnp.issubdtype(x.dtype, jnp.floating) else x, tree
-    )
+    def cast(x: Any) -> Any:
+        is_real = hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jnp.floating)
+        return x.astype(dtype) if is_real else x
+
+    return jax.tree.map(cast, tree)
