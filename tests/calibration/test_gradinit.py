@@ -45,3 +45,20 @@ def test_bad_data(key):
         jinit.gradinit(net, jinit.init(key, net), x, targets=np.arange(4))
     with pytest.raises(ValueError, match="one length"):
         jinit.gradinit(net, jinit.init(key, net), x, targets=np.arange(3))
+
+
+def test_each_slice_of_a_python_loop_gets_its_own_scale(digits):
+    def model(p, x):
+        for i in range(3):
+            x = jax.nn.relu(x @ p["w"][i] + p["b"][i])
+        return x
+
+    draw, (x, y) = np.random.default_rng(0), digits.train
+    before = {"w": draw.standard_normal((3, 64, 64), "f"), "b": draw.standard_normal((3, 64), "f")}
+    after, info = jinit.gradinit(
+        jinit.trace(model, x, params=before), before, x, targets=y, steps=5
+    )
+    for name in before:
+        ratios = (after[name] / before[name]).reshape(3, -1)[:, 0]
+        np.testing.assert_allclose([info.factors[f"{name}:{i}"] for i in range(3)], ratios, 1e-5)
+        assert np.all(ratios != 1)

@@ -123,3 +123,29 @@ def test_agrees_with_the_pytorch_package():
         jinit.lsuv(net, params, X)[0]["params"].values(), layers[::2], strict=True
     ):
         np.testing.assert_allclose(ours["kernel"].T, theirs.weight.detach(), rtol=0.1)
+
+
+def test_each_slice_of_a_python_loop_is_reported():
+    def model(w, x):
+        return [(x := x @ w[i]).std() for i in range(3)]
+
+    weights = np.random.default_rng(1).standard_normal((3, 12, 12), "f")
+    scaled, info = jinit.lsuv(jinit.trace(model, X, params=weights), weights, X)
+    np.testing.assert_allclose(model(scaled, X), 1, atol=1e-3)
+    assert list(info.factors) == [":0", ":1", ":2"]
+    np.testing.assert_allclose(list(info.factors.values()), (scaled / weights)[:, 0, 0], 1e-5)
+
+
+def test_overlapping_slices_are_left_alone():
+    net = jinit.trace(lambda w, x: (x @ w[:, :8], x @ w[:, 4:]), X, params=X[:12])
+    params, info = jinit.lsuv(net, X[:12], X)
+    np.testing.assert_array_equal(params, X[:12])
+    assert list(info.skipped.values()) == ["shares some of its entries with another weight"] * 2
+
+
+@pytest.mark.parametrize("norm", [nn.LayerNorm, lambda: nn.BatchNorm(False)])
+def test_rounding_errors_do_not_pass_for_variation(norm):
+    model = zoo.module(lambda _, x: nn.Dense(1)(nn.relu(norm()(nn.Dense(8)(x)))))
+    x = np.full((33, 16), 0.3, "f")
+    with pytest.raises(ValueError, match="does not vary"):
+        jinit.lsuv(*prepare(model, x, recipe=recipes.auto()), x)

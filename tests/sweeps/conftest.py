@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 
 import jinit
+from jinit.sweeps.runner import Runner
 from tests import zoo
 
 
@@ -27,3 +28,16 @@ def assert_same():
             np.testing.assert_allclose(a.metrics[name], b.metrics[name], tolerance)
 
     return assert_same
+
+
+@pytest.fixture
+def steps_trained(monkeypatch):
+    """A list that gets the number of steps of each stretch that any run takes."""
+    steps, stretch = [], Runner._stretch
+
+    def counted(runner, state, part, start, stop):
+        steps.append(len(part) * (stop - start))
+        return stretch(runner, state, part, start, stop)
+
+    monkeypatch.setattr(Runner, "_stretch", counted)
+    return steps

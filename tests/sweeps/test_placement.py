@@ -3,6 +3,7 @@
 import socket
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import flax.linen as nn
 import jax
@@ -11,10 +12,13 @@ import optax
 import pytest
 
 import jinit
+from jinit.network import jaxprs
 from jinit.sweeps import runner
+from jinit.sweeps.checkpoints import Checkpoints
 from jinit.sweeps.data import as_split
 from jinit.sweeps.models import Model
 from jinit.sweeps.objectives import cross_entropy
+from jinit.sweeps.placement import choose_placement
 from jinit.sweeps.training import Trainer
 from tests import zoo
 from tests.sweeps import job
@@ -61,7 +65,11 @@ def test_no_slow_convolution_runs_in_a_loop_or_under_vmap(groups, compiled_loop,
     assert compiled_loop or " while(" not in text
 
 
-def test_two_processes_over_loopback(tmp_path, assert_same):
+def test_two_processes_over_loopback(tmp_path, assert_same, monkeypatch):
+    save = Checkpoints.save
+    with monkeypatch.context() as patch:  # One process leaves the sweep half done.
+        patch.setattr(Checkpoints, "save", lambda *a: save(*a) if a[2] == 20 else None)
+        job.sweep(tmp_path / "checkpoints", 40, devices=jax.devices("cpu"))
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
@@ -75,8 +83,26 @@ def test_two_processes_over_loopback(tmp_path, assert_same):
         for process in processes:
             process.kill()
     alone = job.sweep(None, 40)
-    for number in range(2):
-        assert_same(jinit.SweepResult.load(tmp_path / f"{number}.json"), alone)
+    for name in ("0.json", "1.json", "checkpoints"):
+        assert_same(jinit.SweepResult.load(tmp_path / name), alone)
+
+
+@pytest.mark.parametrize("impl", ["rbg", "unsafe_rbg"])
+def test_every_kind_of_key_gives_one_seed_the_same_dropout(impl, run, assert_same):
+    model = zoo.module(lambda _, x, train: nn.Dense(10)(nn.Dropout(0.5)(x, not train)))
+    inits = {"a": jinit.he_normal(), "b": jinit.he_normal()}
+    with jax.default_prng_impl(impl):
+        batched, looped = (run(model, inits, strategy=x) for x in ("vmap", "scan"))
+    assert_same(batched, looped)
+    np.testing.assert_array_equal(*batched.metrics["train_loss"])
+
+
+@pytest.mark.parametrize(("statistics", "width"), [(None, 4), ({}, 4), ({"bytes_limit": 1100}, 2)])
+def test_an_accelerator_need_not_know_its_memory(statistics, width, monkeypatch):
+    device = SimpleNamespace(platform="gpu", memory_stats=lambda: statistics)
+    monkeypatch.setattr(jax, "local_devices", lambda: [device])
+    step = jaxprs.flatten(jax.make_jaxpr(jax.numpy.sin)(np.ones(100, "f")), 0)
+    assert choose_placement("auto", step, 4, [device], None).width == width
 
 
 @pytest.mark.parametrize("platform", ["tpu", "cuda"])

@@ -1,50 +1,14 @@
-"""Checkpoints and saved results."""
+"""Saved results."""
 
 import csv
 import io
-import signal
-import subprocess
-import sys
-import time
 
-import jax
 import numpy as np
 import pytest
 
 import jinit
-from jinit.sweeps.runner import Runner
-from tests.sweeps import job
 
 NAME = '=$\\bad{$, "[red]" <b> é'
-
-
-def test_a_killed_sweep_resumes_to_the_same_result(tmp_path, monkeypatch):
-    with subprocess.Popen([sys.executable, job.__file__, tmp_path], env=job.ENVIRONMENT) as process:
-        while process.poll() is None and not list(tmp_path.glob("part-*/[4-9]0")):
-            time.sleep(0.005)
-        process.send_signal(signal.SIGKILL)
-    assert process.returncode == -signal.SIGKILL
-
-    one = {"devices": jax.devices()[:1]}
-    whole, steps, stretch = job.sweep(None, 200, **one), [], Runner._stretch
-    monkeypatch.setattr(Runner, "_stretch", lambda *a: steps.append(a[-1] - a[-2]) or stretch(*a))
-    resumed = job.sweep(tmp_path, 200, **one)
-    np.testing.assert_equal(resumed.metrics, whole.metrics)
-    assert 0 < sum(steps) <= 3 * 200 - 40
-
-
-@pytest.mark.parametrize(
-    ("options", "difference"),
-    [
-        ({"learning_rates": [0.5]}, "learning_rates"),
-        ({"inits": {"He": jinit.he_uniform()}}, "inits"),
-        ({"loss": lambda logits, y: logits**2}, "loss"),
-    ],
-)
-def test_another_sweeps_folder_is_refused(options, difference, run, tmp_path):
-    run(checkpoint_dir=tmp_path, seeds=1)
-    with pytest.raises(ValueError, match=f"differs in: {difference}"):
-        run(checkpoint_dir=tmp_path, seeds=1, **options)
 
 
 @pytest.fixture(scope="module")
@@ -85,3 +49,16 @@ def test_intervals_are_students():
     np.testing.assert_allclose(
         (mean - half, mean + half), stats.ttest_1samp(values, 0).confidence_interval()
     )
+
+
+def test_a_tilde_is_the_home_folder(run, tmp_path, monkeypatch):
+    home, elsewhere = tmp_path / "home", tmp_path / "elsewhere"
+    elsewhere.mkdir()
+    monkeypatch.setenv("HOME", str(home))
+    monkeypatch.chdir(elsewhere)
+    result = run(checkpoint_dir="~/folder", seeds=1)
+    result.save("~/result.json")
+    assert sorted(path.name for path in home.iterdir()) == ["folder", "result.json"]
+    assert not list(elsewhere.iterdir())
+    for name in ("~/folder", "~/result.json"):
+        np.testing.assert_equal(vars(jinit.SweepResult.load(name)), vars(result))
