@@ -5,8 +5,11 @@ import gzip
 import hashlib
 import http.server
 import io
+import pickle
+import struct
 import tarfile
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -25,7 +28,8 @@ def stand_in(name):
     """The unpacked files, and the ones to download."""
     names = datasets.SOURCES[name].contents
     if name != "cifar10":
-        images, labels = bytes(16) + PIXELS[:, :784].tobytes(), bytes(8) + LABELS.tobytes()
+        images = struct.pack(">4I", 2051, 3, 28, 28) + PIXELS[:, :784].tobytes()
+        labels = struct.pack(">2I", 2049, 3) + LABELS.tobytes()
         contents = {file: images if "images" in file else labels for file in names}
         return contents, {f"{file}.gz": gzip.compress(x) for file, x in contents.items()}
     contents = dict.fromkeys(names, np.column_stack([LABELS, PIXELS]).tobytes())
@@ -91,3 +95,43 @@ def test_a_wrong_download_and_no_network(served, tmp_path):
     server.server_close()
     with pytest.raises(datasets.DataError, match=r"Check the network.*--data-dir"):
         datasets.load(name)
+
+
+def as_keras_saves_it(folder):
+    images = PIXELS[:, :784].reshape(3, 28, 28)
+    np.savez(folder / "mnist.npz", x_train=images, y_train=LABELS, x_test=images, y_test=LABELS)
+
+
+def in_a_folder_for_each_file(folder):
+    for file, content in stand_in("mnist")[0].items():
+        write(folder / file, {file.replace("-idx", ".idx"): content})
+
+
+@pytest.mark.parametrize("served", ["mnist"], indirect=True)
+@pytest.mark.parametrize("save", [as_keras_saves_it, in_a_folder_for_each_file])
+def test_mnist_as_other_tools_leave_it(save, served, tmp_path):
+    save(tmp_path)
+    np.testing.assert_equal(datasets.load("mnist", tmp_path), datasets.load("mnist"))
+
+
+class TouchesAFile:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return Path.touch, (self.path,)
+
+
+@pytest.mark.parametrize("served", ["cifar10"], indirect=True)
+def test_cifar_pickles_are_opened_only_with_the_right_checksum(served, tmp_path, monkeypatch):
+    source, folder = datasets.SOURCES["cifar10"], tmp_path / "cifar-10-batches-py"
+    batch = pickle.dumps({b"data": PIXELS, b"labels": LABELS.tolist()})
+    checksums = dict.fromkeys(source.pickles, hashlib.md5(batch).hexdigest())
+    monkeypatch.setitem(datasets.SOURCES, "cifar10", source._replace(pickles=checksums))
+    write(folder, dict.fromkeys(checksums, batch))
+    np.testing.assert_equal(datasets.load("cifar10", tmp_path), datasets.load("cifar10"))
+
+    write(folder, {"data_batch_2": pickle.dumps(TouchesAFile(tmp_path / "opened"))})
+    with pytest.raises(datasets.DataError, match=r"data_batch_2.*not opened"):
+        datasets.load("cifar10", tmp_path)
+    assert not (tmp_path / "opened").exists()

@@ -40,7 +40,11 @@ def test_plots_draw_whatever_the_names_and_values(factor):
     heat = jinit.plot_gradients([report, report])
     for figure in (report.plot(), report.plot_histograms(), heat):
         figure.savefig(io.BytesIO())
-    assert heat.axes[0].images[0].get_array().shape == (1, 2)
+    # The loss is the mean of 16 relus, of which 4 are active: each has a gradient of 1/16.
+    std = np.std(np.eye(4) / 16) if factor == 1 else np.nan
+    np.testing.assert_allclose(
+        heat.axes[0].images[0].get_array().filled(np.nan), [[std, std]], 1e-5
+    )
     assert heat.axes[0].get_yticklabels()[0].get_text() == NAME
 
 
