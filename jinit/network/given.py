@@ -54,7 +54,11 @@ def with_settings(held: Flat, given: Flat, any_form: bool) -> Flat:
     With `any_form`, the given tree's own structure is taken too, because it can hold static fields.
     A tree with other shapes is another model's, and so changes nothing.
     """
-    new = {path: leaf for path, leaf in given.leaves.items() if leaf is not None}
+    new = {
+        path: leaf
+        for path, leaf in given.leaves.items()
+        if leaf is not None and held.leaves.get(path) is not None
+    }
     for path, array in zip(held.paths, held.arrays, strict=True):
         if is_array(new.get(path)):
             if new[path].shape != array.shape:
@@ -62,7 +66,7 @@ def with_settings(held: Flat, given: Flat, any_form: bool) -> Flat:
             del new[path]
     is_whole = type(given.tree) is type(held.tree) and given.leaves.keys() == held.leaves.keys()
     form = given if any_form and is_whole else held
-    return Flat.of(form.with_leaves(held.leaves | new))
+    return form.with_leaves(held.leaves | new)
 
 
 def _listed(paths: Sequence[str]) -> str:

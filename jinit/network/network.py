@@ -100,9 +100,11 @@ class Network(Tabular):
     def current(self, params: Any = None) -> tuple["Network", dict[str, Any]]:
         """The network as the model is now, and the values that it and `params` hold, by path."""
         call, given = self.call, Flat.of(params)
+        if params is not None and not given.by_path():
+            raise ValueError("params holds no values. Pass the weights, or leave it out.")
         adapter = adapt(call.model)
         example = Flat.of((call.inputs, call.kwargs))
-        template = self._template_now(adapter, given)
+        template, values = self._read_again(adapter, given)
         snapshot = _snapshot(adapter, template, example)
 
         def retrace() -> Network:
@@ -113,7 +115,7 @@ class Network(Tabular):
 
         net = self._unless_unchanged("current", snapshot, retrace)
         check_paths(given, net.template)
-        return net, _held_values(call, adapter, net.template) | given.by_path()
+        return net, values
 
     def bind(self, params: Any, inputs: Sequence[Any], kwargs: Mapping[str, Any]) -> "Bound":
         """The network as it is now for these arguments, with the values on which to replay it."""
@@ -124,9 +126,8 @@ class Network(Tabular):
             )
         is_the_model = is_nnx_module(params) and is_nnx_module(call.model)
         adapter = adapt(params if is_the_model else call.model)
-        template = self._template_now(adapter, given)
+        template, values = self._read_again(adapter, given)
         check_paths(given, template)
-        values = _held_values(call, adapter, template) | given.by_path()
         for path, wanted in zip(template.paths, template.arrays, strict=True):
             if path not in values:
                 raise ValueError(f"params has no value for {path}. Pass all that init returns.")
@@ -163,11 +164,17 @@ class Network(Tabular):
     def _later_traces(self) -> Cache:
         return Cache()
 
-    def _template_now(self, adapter: Adapter, given: Flat) -> Flat:
+    def _read_again(self, adapter: Adapter, given: Flat) -> tuple[Flat, dict[str, Any]]:
+        """The template as it is now, and the latest value of each leaf that has one."""
+        in_model, in_call = Flat.of(adapter.params), Flat.of(self.call.params)
         if adapter.init is not None:  # Only tracing its init again could show a change.
-            return self.template
-        held = self.call.params if adapter.params is None else adapter.params
-        return with_settings(Flat.of(held), given, any_form=adapter.params is None).abstract()
+            template = self.template
+        elif adapter.params is not None:
+            template = with_settings(in_model, given, any_form=False).abstract()
+        else:
+            template = with_settings(in_call, given, any_form=True).abstract()
+        check_paths(in_call, template, owner="The tree that trace was given")
+        return template, in_model.by_path() | in_call.by_path() | given.by_path()
 
     def _unless_unchanged(
         self, purpose: str, snapshot: Snapshot | None, retrace: Callable[[], "Network"]
@@ -289,14 +296,10 @@ def _trace(
 
 
 def _snapshot(adapter: Adapter, template: Flat, example: Flat) -> Snapshot | None:
-    return take_snapshot(adapter.definition, template.tree, example.abstract().tree)
-
-
-def _held_values(call: Call, adapter: Adapter, template: Flat) -> dict[str, Any]:
-    """The values that the model holds now, and those in the tree that `trace` was given."""
-    given = Flat.of(call.params)
-    check_paths(given, template)
-    return Flat.of(adapter.params).by_path() | given.by_path()
+    trees = template, example.abstract()
+    # Their structures hold static fields and boxes' metadata, and their leaves all else.
+    roots = [(tree.structure, tree.leaves) for tree in trees]
+    return take_snapshot(adapter.definition, *roots, leaves=len(template.arrays))
 
 
 def _row(layer: Layer) -> tuple[object, ...]:

@@ -21,7 +21,7 @@ import gc
 import sys
 import types
 import weakref
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -34,10 +34,11 @@ _LIBRARIES = sys.stdlib_module_names | frozenset(
     {"chex", "equinox", "flax", "haiku", "jax", "jaxlib", "jinit", "ml_dtypes", "numpy", "optax"}
 )
 _JAX_SETTINGS = ("jax_enable_x64", "jax_default_matmul_precision", "jax_default_prng_impl")
-_PLAIN_VALUES = (int, float, complex, str, bytes, range, np.generic, np.dtype, enum.Enum)
+_PLAIN_VALUES = (str, int, float, types.NoneType, complex, bytes, np.generic, np.dtype, enum.Enum)
+_JITTED = type(jax.jit(lambda: None))
 
 # Past these limits, tracing again is the cheaper way to know.
-_MOST_OBJECTS = 50_000
+_MOST_OBJECTS, _MOST_OBJECTS_PER_LEAF = 20_000, 200
 _LARGEST_ARRAY_BYTES = 2**24
 
 
@@ -48,57 +49,56 @@ class Snapshot:
     """What is marked by its address. Holding it keeps the address from being used again."""
 
 
-def take_snapshot(*roots: object) -> Snapshot | None:
-    """The state of all that the roots can reach, or None if there is too much of it."""
-    settings = [getattr(jax.config, name) for name in _JAX_SETTINGS]
-    pending: list[Any] = [*roots, *settings]
+def take_snapshot(*roots: object, leaves: int = 0) -> Snapshot | None:
+    """All that the roots can reach, or None if that is too much for a model of so many leaves."""
+    limit = _MOST_OBJECTS + _MOST_OBJECTS_PER_LEAF * leaves
+    pending: list[Any] = [*roots, *(getattr(jax.config, name) for name in _JAX_SETTINGS)]
     marks: list[Any] = []
     seen: list[object] = []
     positions: dict[int, int] = {}
     for item in pending:
-        if len(pending) > _MOST_OBJECTS:
-            return None
-        if item is None or isinstance(item, _PLAIN_VALUES):
+        if isinstance(item, _PLAIN_VALUES):
             marks.append((type(item), item))
+        elif id(item) in positions:
+            marks.append(positions[id(item)])
         elif isinstance(item, jax.ShapeDtypeStruct):
             marks.append((item.shape, item.dtype, item.sharding))
         elif isinstance(item, np.ndarray):
             if item.nbytes > _LARGEST_ARRAY_BYTES or item.dtype.hasobject:
                 return None
             marks.append(digest_of_arrays([item]))
-        elif isinstance(item, jax.Array):
-            # It cannot change. Python has one weak reference for it, which keeps no memory alive.
-            seen.append(weakref.ref(item))
-            marks.append(id(seen[-1]))
-        elif id(item) in positions:
-            marks.append(("again", positions[id(item)]))
         else:
             positions[id(item)] = len(marks)
             contents = _contents(item)
             if contents is None:
-                seen.append(item)
-                marks.append(id(item))
+                # Python has one weak reference for an array, which keeps no memory alive.
+                seen.append(weakref.ref(item) if isinstance(item, jax.Array) else item)
+                marks.append(("at", id(seen[-1])))
             else:
                 marks.append((type(item), len(contents)))
                 pending.extend(contents)
+                if len(pending) > limit:
+                    return None
     return Snapshot(tuple(marks), seen)
 
 
-def _contents(item: Any) -> list[object] | None:
-    """What an object holds, or None if only its address can tell it from another."""
+def _contents(item: Any) -> Sequence[object] | None:
+    """What an object holds, or None if its address says all that there is to know."""
+    if type(item) in (tuple, list):
+        return item
+    if type(item) is dict:
+        return [*item, *item.values()]
+    if isinstance(item, jax.Array) or item is jax.tree_util.default_registry:
+        return None
+    if isinstance(item, types.ModuleType):
+        return None if _is_library(item.__name__) else _attributes(item)
+    if isinstance(item, type):
+        return None if _is_library(item.__module__) else [*item.__bases__, *_attributes(item)]
+    if callable(item) and _is_library_function(item):
+        return None
     if isinstance(item, types.FunctionType):
         return list(_read_by(item))
-    if isinstance(item, type):
-        if _is_library(item.__module__):
-            return None
-        return [*item.__bases__, *_flattened(vars(item).items())]
-    if isinstance(item, types.ModuleType):
-        return None if _is_library(item.__name__) else _flattened(vars(item).items())
-    if type(item) is dict:
-        return _flattened(item.items())
-    if type(item) in (list, tuple):
-        return list(item)
-    if isinstance(item, jax.stages.Wrapped):  # A jitted function also holds its caches.
+    if isinstance(item, _JITTED):  # It also holds its caches.
         return [getattr(item, "__wrapped__", None)]
     return gc.get_referents(item) or None
 
@@ -124,14 +124,22 @@ def _names_in(code: types.CodeType) -> Iterator[str]:
             yield from _names_in(constant)
 
 
-def _flattened(pairs: Iterable[tuple[Any, object]]) -> list[object]:
-    """Keys and values, less Python's own bookkeeping, such as `__builtins__`."""
-    flat: list[object] = []
-    for key, value in pairs:
-        is_special = isinstance(key, str) and key.startswith("__") and key.endswith("__")
+def _attributes(owner: type | types.ModuleType) -> list[object]:
+    """Their names and values, less Python's own bookkeeping, such as `__builtins__`."""
+    found: list[object] = []
+    for name, value in vars(owner).items():
+        is_special = name.startswith("__") and name.endswith("__")
         if not is_special or callable(value):
-            flat += [key, value]
-    return flat
+            found += [name, value]
+    return found
+
+
+def _is_library_function(function: Any) -> bool:
+    """Whether a library offers this very object, as it does `jax.nn.relu`."""
+    if not isinstance(function, types.FunctionType | _JITTED | jax.custom_jvp):
+        return False
+    module, name = str(function.__module__), getattr(function, "__name__", "")
+    return _is_library(module) and getattr(sys.modules.get(module), name, None) is function
 
 
 def _is_library(module: str) -> bool:

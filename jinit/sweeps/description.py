@@ -39,6 +39,14 @@ class Grid:
         """The columns of a run's history."""
         return [*TRAINING_METRICS, *(f"test_{name}" for name in self.measures)]
 
+    def marked(self, history: np.ndarray) -> np.ndarray:
+        """Blank `[..., evaluation, metric]` from each run's first loss that is not finite."""
+        names = self.metrics
+        broken = ~np.isfinite(history[..., names.index("test_loss")])
+        broken[..., 1:] |= ~np.isfinite(history[..., 1:, names.index("train_loss")])
+        blank = [0.0 if name == "test_accuracy" else np.nan for name in names]
+        return np.where(np.logical_or.accumulate(broken, axis=-1)[..., None], blank, history)
+
     def run_numbers(self, inits: Sequence[str] | None = None) -> np.ndarray:
         """Each run's number, as `[init, optimizer, rate, seed]`, with the inits in any order."""
         numbers = np.arange(np.prod(self.shape)).reshape(self.shape)

@@ -5,6 +5,7 @@ padded, and none is much smaller than a training batch.
 """
 
 import functools
+import itertools
 import logging
 
 import jax
@@ -34,6 +35,12 @@ class Evaluation:
         self.batches = cut_into_batches(test.size, batch_size)
         self._trainer = trainer
         self._test = test
+
+    @functools.cached_property
+    def firsts_by_size(self) -> dict[int, np.ndarray]:
+        """The first example of each batch, in order, for each of the one or two sizes."""
+        groups = itertools.groupby(self.batches, len)
+        return {size: np.array([x.start for x in alike], np.int32) for size, alike in groups}
 
     def average(self, values: np.ndarray) -> np.ndarray:
         """From `[batch, run, measure]` to `[run, measure]`. Each batch counts by its size."""

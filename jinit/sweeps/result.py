@@ -65,7 +65,7 @@ class SweepResult(Tabular):
             history[number] = progress.history
             steps_done[number] = progress.step
         reached = _reached(steps_done, grid.steps)
-        history = np.where(reached[..., None], _marked(history, grid.metrics), np.nan)
+        history = np.where(reached[..., None], grid.marked(history), np.nan)
         curves = history.reshape(*shape, *history.shape[1:])
         return cls(
             inits=grid.inits,
@@ -227,14 +227,6 @@ class SweepResult(Tabular):
 def _reached(steps_done: np.ndarray, evaluations: Sequence[int]) -> np.ndarray:
     # Nothing is saved at step 0, so a run that is there has not been evaluated either.
     return steps_done[..., None] >= np.maximum(evaluations, 1)
-
-
-def _marked(history: np.ndarray, names: Sequence[str]) -> np.ndarray:
-    """Blank each run from its first evaluation with a loss that is not finite."""
-    broken = ~np.isfinite(history[..., names.index("test_loss")])
-    broken[:, 1:] |= ~np.isfinite(history[:, 1:, names.index("train_loss")])
-    blank = [0.0 if name == "test_accuracy" else np.nan for name in names]
-    return np.where(np.logical_or.accumulate(broken, axis=1)[..., None], blank, history)
 
 
 def _inert(label: Any) -> Any:

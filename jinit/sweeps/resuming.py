@@ -5,7 +5,7 @@ the libraries wrote it, or if the sweep calls back into Python. Then some runs a
 """
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -77,22 +77,23 @@ def _trials(runs: Sequence[Run], saved: Mapping[int, Progress], grid: Grid) -> d
 def _difference(again: Progress, stored: Progress, grid: Grid, examples: int) -> str | None:
     """What disagrees between a run that was trained again and its record, if anything."""
     reached = np.array(grid.steps) <= min(again.step, stored.step)
+    histories = [grid.marked(progress.history)[reached] for progress in (again, stored)]
     for column, metric in enumerate(grid.metrics):
-        pair = again.history[reached, column], stored.history[reached, column]
+        a, b = (history[:, column] for history in histories)
         slack = _FLIPPED_EXAMPLES / examples if metric == "test_accuracy" else 0
-        if not _are_close(*pair, slack):
+        if not _are_close(a, b, slack):
             if metric in TRAINING_METRICS:
                 return "how it trains"
-            return f"{metric} (folders of version 1 measured it one example at a time)"
-    if again.step == stored.step and not all(_compare_states(again.state, stored.state)):
+            return f"{metric} (which version 1 measured one example at a time)"
+    if again.step == stored.step and not _states_match(again.state, stored.state):
         return "how it trains"
     return None
 
 
-def _compare_states(again: list[np.ndarray], stored: list[np.ndarray]) -> Iterator[bool]:
-    yield len(again) == len(stored)
-    for a, b in zip(again, stored, strict=False):
-        yield a.shape == b.shape and a.dtype == b.dtype and _are_close(a, b)
+def _states_match(again: list[np.ndarray], stored: list[np.ndarray]) -> bool:
+    if [(x.shape, x.dtype) for x in again] != [(x.shape, x.dtype) for x in stored]:
+        return False
+    return all(_are_close(a, b) for a, b in zip(again, stored, strict=True))
 
 
 def _are_close(a: np.ndarray, b: np.ndarray, slack: float = 0) -> bool:

@@ -20,7 +20,7 @@ from jinit.sweeps.evaluation import Evaluation
 from jinit.sweeps.placement import Placement, Strategy, choose_placement
 from jinit.sweeps.schedule import LONGEST_STRETCH, Schedule
 from jinit.sweeps.starts import Starts
-from jinit.sweeps.training import State, Trainer, repeat
+from jinit.sweeps.training import State, Trainer, for_each_batch, repeat
 
 
 class Run(NamedTuple):
@@ -133,13 +133,15 @@ class Runner:
         else:
             advance = lower(step, 2, state, indices[0], self._train_data, donate_argnums=0)
         lowered = [advance, lower(trainer.start, 3, state.leaves, number, number)]
-        sizes = sorted({len(batch) for batch in self._evaluation.batches})
-        for size in sizes:
+        for size, firsts in self._evaluation.firsts_by_size.items():
             evaluate = self._tuned(functools.partial(trainer.evaluate, size=size))
-            lowered.append(lower(evaluate, 1, state, self._test_data, number))
+            if placement.compiled_loop:
+                evaluate = functools.partial(for_each_batch, evaluate)
+                lowered.append(lower(evaluate, 1, state, self._test_data, firsts))
+            else:
+                lowered.append(lower(evaluate, 1, state, self._test_data, firsts[0]))
         with futures.ThreadPoolExecutor() as pool:
-            self._advance, self._start, *evaluators = pool.map(lambda x: x.compile(), lowered)
-        self._evaluators = dict(zip(sizes, evaluators, strict=True))
+            self._advance, self._start, *self._evaluators = pool.map(lambda x: x.compile(), lowered)
 
     def _tuned(self, function: Callable[..., Any]) -> Callable[..., Any]:
         if self._unroll:  # Without jit, a model's own scan unrolls, and its convolutions stay fast.
@@ -230,8 +232,12 @@ class Runner:
         return state
 
     def _test(self, state: State) -> np.ndarray:
-        values = [
-            self._evaluators[len(batch)](state, self._test_data, np.int32(batch.start))
-            for batch in self._evaluation.batches
-        ]
-        return self._evaluation.average(np.array(self.placement.get(values), float))
+        """Each measure over the test set, as `[run, measure]`."""
+        calls = zip(self._evaluators, self._evaluation.firsts_by_size.values(), strict=True)
+        results = []
+        for evaluate, firsts in calls:
+            for batches_at_once in [firsts] if self.placement.compiled_loop else firsts:
+                results.append(evaluate(state, self._test_data, batches_at_once))
+        shape = self.placement.part_size, -1, len(self.trainer.measures)
+        values = np.concatenate([x.reshape(shape) for x in self.placement.get(results)], axis=1)
+        return self._evaluation.average(values.swapaxes(0, 1).astype(float))

@@ -16,7 +16,7 @@ _BLOCK = 32749  # A prime, so that a leaf's own rows do not line up with it.
 class Starts:
     def __init__(self, model: Model, seeds: Sequence[int]) -> None:
         self._model = model
-        self._first_seeds = seeds[:2]
+        self._first_seeds = seeds[:2] if len(seeds) > 1 else ()
         self._last: dict[tuple[str, int], list[np.ndarray]] = {}
         self._sketches: dict[tuple[str, int], list[float]] = {}
 

@@ -161,6 +161,12 @@ def repeat(
     return lax.fori_loop(0, count, lambda i, state: step(state, indices[i], data), state)
 
 
+def for_each_batch(
+    evaluate: Callable[..., Array], state: State, test: Split, firsts: Array
+) -> Array:
+    return lax.map(lambda first: evaluate(state, test, first), firsts)
+
+
 def _cast(tree: Any, dtype: Any) -> Any:
     def cast(x: Any) -> Any:
         is_real = hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jnp.floating)
