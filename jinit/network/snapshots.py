@@ -5,7 +5,7 @@ closures, and the globals that its functions name. While the list stays the same
 Another list proves nothing. It only calls for a new trace.
 
 >>> settings = {"slope": 0.1}
->>> model = lambda x: x * settings["slope"]
+>>> model = lambda x, settings=settings: x * settings["slope"]
 >>> before = take_snapshot(model)
 >>> before == take_snapshot(model)
 True

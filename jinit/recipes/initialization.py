@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 from jax import Array
-from jax.sharding import SingleDeviceSharding
 
 from jinit.initializers.arguments import as_key
 from jinit.initializers.sampling import one_program_for_all_shapes
@@ -107,4 +106,4 @@ def _make_leaf(
 
 
 def _is_one_device(place: Place) -> bool:
-    return isinstance(place, SingleDeviceSharding)
+    return place is not None and on_mesh(place) is None

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax import Array
-from jax.sharding import SingleDeviceSharding
+from jax.sharding import NamedSharding, Sharding
 
 from jinit.network.trees import as_numbers
 
@@ -19,11 +19,11 @@ def key_for(key: Array, path: str) -> Array:
     return jax.random.wrap_key_data(data ^ words, impl=jax.random.key_impl(key))
 
 
-def release(key: Array) -> tuple[Array, SingleDeviceSharding | None]:
+def release(key: Array) -> tuple[Array, Sharding | None]:
     """The same key, free to be used on any device, and the one device that it was put on."""
     if isinstance(key, jax.core.Tracer) or not getattr(key, "committed", False):
         return key, None
-    if not isinstance(key.sharding, SingleDeviceSharding):
+    if isinstance(key.sharding, NamedSharding):
         return key, None
     numbers: Any = as_numbers(key)
     free = jax.random.wrap_key_data(numbers, impl=jax.random.key_impl(key))

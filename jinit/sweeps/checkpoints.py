@@ -1,12 +1,13 @@
 """Save each part of a sweep as it goes, so that a killed sweep resumes.
 
-A part's latest step is an orbax checkpoint in `part-<hash of its runs>/<step>/default`. Progress is
-read back run by run, so a sweep may resume on another number of devices.
+A part's latest step is in `part-<hash of its runs>/<step>`: an orbax checkpoint, and the checksums
+of its files. Progress is read back run by run, so a sweep may resume on another number of devices.
 
 Orbax works in a temporary folder, because it reads `[` and `*` in a path as patterns.
 """
 
 import hashlib
+import json
 import logging
 import shutil
 import tempfile
@@ -18,11 +19,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jinit.network.identity import digest_of_arrays
 from jinit.sweeps.folders import Folder
 
 _LOG = logging.getLogger("jinit")
-_ITEM = "default"
+_ITEM, _CHECKSUMS = "default", "checksums.json"
 
 
 class Progress(NamedTuple):
@@ -58,9 +58,8 @@ class Checkpoints:
             return
         part = "part-" + hashlib.sha256(repr(list(runs)).encode()).hexdigest()[:12]
         tree = {"runs": np.array(runs), "history": history, "state": list(state)}
-        tree["checksum"] = _checksum(tree)
         with self._lock, tempfile.TemporaryDirectory() as scratch:
-            _checkpointer().save(Path(scratch, "step", _ITEM), tree)
+            _write(Path(scratch, "step"), tree)
             self._folder.upload(Path(scratch, "step"), f"{part}/{step}")
             for name in self._folder.names(part):
                 if name != str(step):
@@ -85,8 +84,8 @@ class Checkpoints:
 
     def _load_step(self, part: str, step: int) -> dict[int, Progress]:
         with tempfile.TemporaryDirectory() as scratch:
-            self._folder.download(f"{part}/{step}/{_ITEM}", Path(scratch, _ITEM))
-            tree = _restore(Path(scratch, _ITEM))
+            self._folder.download(f"{part}/{step}", Path(scratch, "step"))
+            tree = _read(Path(scratch, "step"))
         found = {}
         for row, number in enumerate(tree["runs"].tolist()):
             state = [leaf[row] for leaf in tree["state"]]
@@ -98,27 +97,34 @@ class _Damaged(Exception):
     pass
 
 
-def _restore(copy: Path) -> Mapping[str, Any]:
-    checkpointer = _checkpointer()
+def _write(step: Path, tree: Mapping[str, Any]) -> None:
+    _checkpointer().save(step / _ITEM, tree)
+    files = [file for file in step.rglob("*") if file.is_file()]
+    checksums = {file.relative_to(step).as_posix(): _checksum(file) for file in files}
+    (step / _CHECKSUMS).write_text(json.dumps(checksums, indent=1))
+
+
+def _read(step: Path) -> Mapping[str, Any]:
+    checkpointer, item = _checkpointer(), step / _ITEM
     # Version 1 left its arrays one level down if the folder's name held a pattern.
-    unmerged = copy / "ocdbt.process_0"
-    if unmerged.is_dir() and not (copy / "manifest.ocdbt").exists():
-        shutil.copytree(unmerged, copy, dirs_exist_ok=True)
+    unmerged = item / "ocdbt.process_0"
+    if unmerged.is_dir() and not (item / "manifest.ocdbt").exists():
+        shutil.copytree(unmerged, item, dirs_exist_ok=True)
     try:
-        tree = checkpointer.restore(copy)
-        checksum = _checksum(tree)
+        if (step / _CHECKSUMS).exists():  # Version 1 has none.
+            for name, checksum in json.loads((step / _CHECKSUMS).read_bytes()).items():
+                if _checksum(step / name) != checksum:
+                    raise ValueError(f"{name} has changed.")
+        return checkpointer.restore(item)
     except MemoryError:
         raise
     except Exception as error:  # Each file of a checkpoint has errors of its own.
         raise _Damaged from error
-    if not np.array_equal(tree.get("checksum", checksum), checksum):  # Version 1 has none.
-        raise _Damaged
-    return tree
 
 
-def _checksum(tree: Mapping[str, Any]) -> np.ndarray:
-    digest = digest_of_arrays([tree["runs"], tree["history"], *tree["state"]])
-    return np.frombuffer(bytes.fromhex(digest), np.uint8)
+def _checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _checkpointer() -> Any:

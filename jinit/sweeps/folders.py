@@ -99,7 +99,7 @@ class BucketFolder:
     def upload(self, source: Path, name: str) -> None:
         """Copy a folder in, file by file. A copy that is cut short reads as damaged."""
         self.remove(name)
-        for file in source.rglob("*"):
+        for file in sorted(source.rglob("*")):
             if file.is_file():
                 relative = file.relative_to(source).as_posix()
                 self._files.put_file(str(file), self._path(f"{name}/{relative}"))

@@ -86,3 +86,9 @@ def test_what_version_1_could_not_tell_apart_is_refused(change, stored):
     with pytest.raises(ValueError, match="differs in: how it trains"):
         make.sweep(stored / "killed", **change)
     assert contents(stored / "killed") == before
+
+
+def test_a_damaged_part_is_trained_again(stored, caplog):
+    next((stored / "finished").glob("part-*/30/default/_METADATA")).write_text("{")
+    assert_matches(make.sweep(stored / "finished"), stored)
+    assert "is damaged" in caplog.text
