@@ -42,11 +42,12 @@ def own_values(
         elif net.own_init is not None:
             drawn.append(i)
         elif is_typed_key(array):
-            values[path] = new_keys(key_for(key, path), array)
+            values[path] = jax.device_put(new_keys(key_for(key, path), array), places[i])
         else:
             raise ValueError(
                 f"No rule claims {path}, and the model was traced without its value. "
-                "Pass params=..., or add a rule such as recipes.rule(jinit.zeros, path=...)."
+                "Pass params=..., or a list of recipes that ends in recipes.auto() or in a rule "
+                f"such as recipes.rule(jinit.zeros, path={path!r})."
             )
     if drawn:
         results = _run_own_init(key, net, drawn, [places[i] for i in drawn])

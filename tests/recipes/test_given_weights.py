@@ -30,6 +30,11 @@ def test_without_a_recipe_only_the_rest_is_started(trained, key):
     assert (len(plan.kept), str(plan).count("given")) == (4, 4)
 
 
+def test_an_empty_tree_is_not_taken_for_trained_weights(key):
+    with pytest.raises(ValueError, match="holds no values"):
+        jinit.init(key, jinit.trace(MODEL, X), params={"params": {}})
+
+
 def test_a_head_of_another_size_needs_a_recipe_that_resets_it(trained, key):
     net = jinit.trace(zoo.mlp(3, 8, classes=3), X)
     with pytest.raises(ValueError, match=r"Dense_2/bias has shape \(10,\).*remove it from params"):
@@ -182,6 +187,9 @@ def test_an_abstract_nnx_model_gets_its_state(nnx, key):
 
     abstract, concrete = nnx.eval_shape(make), make()
     model = nnx.merge(nnx.graphdef(abstract), jinit.init(key, jinit.trace(abstract, X)))
+    everywhere = NamedSharding(jax.sharding.Mesh(jax.devices("cpu"), "x"), P())
+    spread = jinit.init(key, jinit.trace(abstract, X), shardings=everywhere)
+    assert {len(leaf.devices()) for leaf in jax.tree.leaves(spread)} == {8}
     state = (nnx.BatchStat, nnx.RngCount)
     assert_trees_all_equal(nnx.state(model, state), nnx.state(concrete, state))
     kept = np.mean(model(X) != 0)  # A half, if the two dropouts had one key.
