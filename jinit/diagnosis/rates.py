@@ -121,18 +121,19 @@ def probe_rates(
                 break
         return tuple(losses)
 
-    first, outputs, *_ = compiled(start, make(rates[0]).init(start), np.float32(rates[0]), data)
+    curves = [train(rate) for rate in rates]
+    _, outputs, *_ = compiled(start, make(rates[0]).init(start), np.float32(rates[0]), data)
     room = room_to_fall(hoisted, captured, outputs)
     # Before the weights' scale is blamed, rule out the other causes.
-    if not math.isfinite(first):  # Otherwise an infinity is harmless, as in a mask.
+    if not np.isfinite(curves[0][:2]).all():
         _check_finite(bound)
     if room == 0:
         check_loss(hoisted, captured, outputs)
 
-    trials = []
-    for each in rates:
-        losses = train(each)
-        trials.append(Trial(rate=each, losses=losses, verdict=_verdict(losses, room)))
+    trials = [
+        Trial(rate=rate, losses=losses, verdict=_verdict(losses, room))
+        for rate, losses in zip(rates, curves, strict=True)
+    ]
     rate, advice = _recommend(trials)
     return RateProbe(trials=tuple(trials), rate=rate, advice=advice)
 
@@ -149,11 +150,18 @@ def _in_optimizers_tree(net: Network, optimizer: Any) -> Trainable:
 
 
 def _check_finite(bound: Bound) -> None:
-    named = [("The batch", x) for x in bound.inputs]
-    named += zip(bound.net.template.paths, bound.leaves, strict=True)
-    for name, array in named:
-        if jnp.issubdtype(array.dtype, jnp.inexact) and not jnp.isfinite(array).all():
+    def check(name: str, array: Array, is_bad: Callable[[Array], Array]) -> None:
+        if jnp.issubdtype(array.dtype, jnp.inexact) and is_bad(array).any():
             raise ValueError(f"{name} holds NaN or infinity, so no rate can learn. Replace those.")
+
+    def is_not_finite(array: Array) -> Array:
+        return ~jnp.isfinite(array)
+
+    for position, array in enumerate(bound.inputs):
+        # A later input may be a mask, in which an infinity is harmless.
+        check("The batch", array, is_not_finite if position == 0 else jnp.isnan)
+    for path, leaf in zip(bound.net.template.paths, bound.leaves, strict=True):
+        check(path, leaf, is_not_finite)
 
 
 def _usual_rates(net: Network) -> list[float]:

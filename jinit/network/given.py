@@ -12,8 +12,14 @@ _MOST_LISTED = 6
 
 
 def check_paths(given: Flat, template: Flat, owner: str = "params") -> None:
-    """Refuse any leaf for which the model has no place."""
+    """Refuse any leaf for which the model has no place, or which cannot fill its place."""
     present = [path for path, leaf in given.leaves.items() if leaf is not None]
+    for path in present:
+        if is_array(template.leaves.get(path)) and not is_array(given.leaves[path]):
+            raise TypeError(
+                f"{owner} has a {type(given.leaves[path]).__name__} at {path!r}, where the model "
+                "has an array. Convert it with numpy.asarray."
+            )
     unused = [path for path in present if template.leaves.get(path) is None]
     if not unused:
         return
@@ -49,24 +55,23 @@ def check_value(path: str, value: Any, wanted: jax.ShapeDtypeStruct) -> None:
 
 
 def with_settings(held: Flat, given: Flat, any_form: bool) -> Flat:
-    """The model's tree, with what else than arrays `given` holds, such as numbers and activations.
+    """The model's tree, with `given`'s leaves wherever the model has numbers or functions.
 
-    With `any_form`, the given tree's own structure is taken too, because it can hold static fields.
-    A tree with other shapes is another model's, and so changes nothing.
+    With `any_form`, a whole tree of the same shapes also brings its structure and static fields.
     """
-    new = {
-        path: leaf
-        for path, leaf in given.leaves.items()
-        if leaf is not None and held.leaves.get(path) is not None
-    }
-    for path, array in zip(held.paths, held.arrays, strict=True):
-        if is_array(new.get(path)):
-            if new[path].shape != array.shape:
-                return held
-            del new[path]
+    leaves = dict(held.leaves)
+    has_same_shapes = True
+    for path, old in held.leaves.items():
+        new = given.leaves.get(path)
+        if old is None or new is None:
+            continue
+        if is_array(old):
+            has_same_shapes &= getattr(new, "shape", None) == old.shape
+        else:
+            leaves[path] = new
     is_whole = type(given.tree) is type(held.tree) and given.leaves.keys() == held.leaves.keys()
-    form = given if any_form and is_whole else held
-    return form.with_leaves(held.leaves | new)
+    form = given if any_form and is_whole and has_same_shapes else held
+    return form.with_leaves(leaves)
 
 
 def _listed(paths: Sequence[str]) -> str:

@@ -100,8 +100,6 @@ class Network(Tabular):
     def current(self, params: Any = None) -> tuple["Network", dict[str, Any]]:
         """The network as the model is now, and the values that it and `params` hold, by path."""
         call, given = self.call, Flat.of(params)
-        if params is not None and not given.by_path():
-            raise ValueError("params holds no values. Pass the weights, or leave it out.")
         adapter = adapt(call.model)
         example = Flat.of((call.inputs, call.kwargs))
         template, values = self._read_again(adapter, given)
@@ -115,6 +113,8 @@ class Network(Tabular):
 
         net = self._unless_unchanged("current", snapshot, retrace)
         check_paths(given, net.template)
+        if params is not None and not given.by_path():
+            raise ValueError("params holds no values. Pass the weights, or leave it out.")
         return net, values
 
     def bind(self, params: Any, inputs: Sequence[Any], kwargs: Mapping[str, Any]) -> "Bound":
@@ -127,6 +127,8 @@ class Network(Tabular):
         is_the_model = is_nnx_module(params) and is_nnx_module(call.model)
         adapter = adapt(params if is_the_model else call.model)
         template, values = self._read_again(adapter, given)
+        if adapter.init is not None:
+            template = self.current()[0].template
         check_paths(given, template)
         for path, wanted in zip(template.paths, template.arrays, strict=True):
             if path not in values:
@@ -165,15 +167,16 @@ class Network(Tabular):
         return Cache()
 
     def _read_again(self, adapter: Adapter, given: Flat) -> tuple[Flat, dict[str, Any]]:
-        """The template as it is now, and the latest value of each leaf that has one."""
+        """The template, and the latest value of each leaf that has one."""
         in_model, in_call = Flat.of(adapter.params), Flat.of(self.call.params)
         if adapter.init is not None:  # Only tracing its init again could show a change.
             template = self.template
+            check_paths(in_call, template, owner="The tree that trace was given")
         elif adapter.params is not None:
+            check_paths(in_call, in_model, owner="The tree that trace was given")
             template = with_settings(in_model, given, any_form=False).abstract()
         else:
             template = with_settings(in_call, given, any_form=True).abstract()
-        check_paths(in_call, template, owner="The tree that trace was given")
         return template, in_model.by_path() | in_call.by_path() | given.by_path()
 
     def _unless_unchanged(

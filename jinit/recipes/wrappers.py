@@ -1,7 +1,7 @@
 """Initializers that recipes build around other initializers."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, Self
 
 import jax
@@ -10,6 +10,7 @@ from jax import Array, numpy as jnp
 
 from jinit.initializers.base import Initializer, Moments, Scale, Shape
 from jinit.initializers.precision import scale_to, working_dtype
+from jinit.network.snapshots import take_snapshot
 from jinit.network.trees import own_copy
 from jinit.network.views import View
 
@@ -19,6 +20,8 @@ class Foreign(Initializer):
     """Another library's `(key, shape, dtype)` function. It sees one `(*window, in, out)` slice."""
 
     function: Callable[..., Array]
+    state: Hashable
+    """Of all that the function reads, so that a cached program is not used after that changes."""
     sliced: bool = False
 
     def draw(self, key: Array, shape: Shape, dtype: np.dtype) -> Array:
@@ -66,7 +69,8 @@ class Rescaled(Initializer):
 def as_initializer(function: Any) -> Initializer:
     if isinstance(function, Initializer):
         return function
-    return Foreign(function, spelling=getattr(function, "__qualname__", None) or repr(function))
+    spelling = getattr(function, "__qualname__", None) or repr(function)
+    return Foreign(function, take_snapshot(function) or object(), spelling=spelling)
 
 
 def rescaled(initializer: Initializer, factor: Scale) -> Initializer:

@@ -33,6 +33,7 @@ def params(net):
     ("x", "loss", "cause"),
     [
         (np.where(X > 2, np.nan, X), classify, "batch holds NaN"),
+        (np.vstack([X, X[:1] * np.nan]), lambda logits: classify(logits[:-1]), "batch holds NaN"),
         (X[:0], lambda logits: cross_entropy(logits, Y[:0]), "batch is empty"),
         (X, lambda logits: cross_entropy(logits, Y + 1), "labels outside"),
         (X, lambda logits: jnp.sqrt(logits - logits), "gradient is not finite"),

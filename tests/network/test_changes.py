@@ -167,8 +167,24 @@ def test_a_linen_modules_configuration(key):
         lambda _, x: nn.Dense(2)(options["activation"](nn.Dense(options["width"])(x)))
     )
     net = jinit.trace(model, X)
+    old = jinit.init(key, net)
     options.update(activation=nn.tanh, width=6)
-    assert_trees_all_equal(jinit.init(key, net), jinit.init(key, jinit.trace(model, X)))
+    new = jinit.init(key, net)
+    assert_trees_all_equal(new, jinit.init(key, jinit.trace(model, X)))
+    assert_measures(model.apply(new, X), net, new)
+    with pytest.raises(ValueError, match="but the model needs"):
+        jinit.diagnose(net, old, X)
+
+
+def test_another_librarys_initializer_under_shardings(key):
+    net, settings = jinit.trace(lambda w, x: x @ w, X, params=W), Settings()
+    everywhere = jax.NamedSharding(jax.sharding.Mesh(jax.devices("cpu"), "x"), jax.P())
+
+    def fill(key, shape, dtype):
+        return jnp.full(shape, settings.factor, dtype)
+
+    for settings.factor in (1.0, 3.0):
+        assert np.all(jinit.init(key, net, fill, shardings=everywhere) == settings.factor)
 
 
 @pytest.mark.parametrize("name", zoo.ALL)

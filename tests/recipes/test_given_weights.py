@@ -35,6 +35,13 @@ def test_an_empty_tree_is_not_taken_for_trained_weights(key):
         jinit.init(key, jinit.trace(MODEL, X), params={"params": {}})
 
 
+@pytest.mark.parametrize("convert", [lambda bias: 0.5, memoryview])
+def test_what_is_no_array_is_not_passed_over(convert, trained, key):
+    trained["params"]["Dense_0"]["bias"] = convert(np.ones(8, "f"))
+    with pytest.raises(TypeError, match="at 'params/Dense_0/bias', where the model has an array"):
+        jinit.init(key, jinit.trace(MODEL, X), params=trained)
+
+
 def test_a_head_of_another_size_needs_a_recipe_that_resets_it(trained, key):
     net = jinit.trace(zoo.mlp(3, 8, classes=3), X)
     with pytest.raises(ValueError, match=r"Dense_2/bias has shape \(10,\).*remove it from params"):
