@@ -99,7 +99,8 @@ class _Damaged(Exception):
 
 def _write(step: Path, tree: Mapping[str, Any]) -> None:
     _checkpointer().save(step / _ITEM, tree)
-    files = [file for file in step.rglob("*") if file.is_file()]
+    # Orbax's note of its success holds no data, only the temporary path.
+    files = [x for x in step.rglob("*") if x.is_file() and x.name != "commit_success.txt"]
     checksums = {file.relative_to(step).as_posix(): _checksum(file) for file in files}
     (step / _CHECKSUMS).write_text(json.dumps(checksums, indent=1))
 

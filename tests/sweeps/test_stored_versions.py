@@ -14,8 +14,9 @@ from tests.sweeps.stored import make
 
 
 @pytest.fixture
-def stored(tmp_path):
-    shutil.unpack_archive(Path(make.__file__).with_name("version_1.zip"), tmp_path)
+def stored(request, tmp_path):
+    version = getattr(request, "param", 1)
+    shutil.unpack_archive(Path(make.__file__).with_name(f"version_{version}.zip"), tmp_path)
     return tmp_path
 
 
@@ -43,6 +44,7 @@ def test_a_folder_whose_name_is_a_pattern_loads(stored):
     assert_matches(jinit.SweepResult.load(stored / "lrs=[0.01]"), stored, np.s_[:, :, :1])
 
 
+@pytest.mark.parametrize("stored", [1, 2], indirect=True)
 def test_a_killed_sweep_loads(stored):
     result, whole = (jinit.SweepResult.load(stored / name) for name in ("killed", "result.json"))
     assert result.steps_done.tolist() == [[[30, 15]], [[5, 0]]]
@@ -60,7 +62,8 @@ def test_a_killed_sweep_resumes_and_is_confirmed_only_once(stored, steps_trained
     assert sum(steps_trained) == to_confirm + to_finish
 
 
-def test_starts_in_another_order_keep_their_numbers(stored):
+@pytest.mark.parametrize("stored", [1, 2], indirect=True)
+def test_a_killed_sweep_resumes_with_its_starts_in_another_order(stored):
     result = make.sweep(stored / "killed", inits=dict(reversed(make.starts().items())))
     assert result.inits == ("biased", "He")
     assert_matches(result, stored, np.s_[::-1])

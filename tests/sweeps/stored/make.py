@@ -1,6 +1,6 @@
 """The sweep in `version_N.zip`. `make.py ARCHIVE` stores it with whichever jinit is installed.
 
-`version_1.zip` was written at commit cd1e4f6, with jax 0.10.2. An archive holds `result.json` and
+All were written with jax 0.10.2, and version 1 at commit cd1e4f6. Each holds `result.json` and
 three checkpoint folders: `finished`, `killed`, and a finished one named `lrs=[0.01]`.
 """
 
@@ -82,5 +82,5 @@ if __name__ == "__main__":
             sweep("lrs=[0.01]", seeds=1)
             killed("killed")
         for note in Path(scratch).rglob("commit_success.txt"):  # Orbax notes its own path there.
-            note.write_text(note.read_text().replace(scratch, "."))
+            note.write_text("")
         shutil.make_archive(archive.with_suffix(""), "zip", scratch)
