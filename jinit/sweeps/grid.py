@@ -61,7 +61,7 @@ def sweep(
         model: A linen or NNX module, or a function `f(params, x)`.
         inits: The starts by name: initializers, recipes, or functions `key -> params`.
         train: `(x, y)`. A tuple x is several inputs. Each epoch drops its last, partial batch.
-        test: `(x, y)`. Every evaluation uses all of it, in batches of about `batch_size`.
+        test: `(x, y)`. Each evaluation goes through it in batches of about `batch_size`.
         seeds: How many, or which.
         learning_rates: Each is passed to the optimizer.
         epochs: How long to train. The default is one epoch.
