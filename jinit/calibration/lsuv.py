@@ -181,10 +181,11 @@ def _has_data(net: Network, inputs: list[Array]) -> Array:
     """Whether the batch is more than zeros, or than one number that a batch norm would subtract."""
     if not all(jnp.issubdtype(x.dtype, jnp.inexact) for x in inputs):
         return jnp.array(True)
-    centres = any(layer.norm == "batch" for layer in net.layers)
-    return jnp.array(
-        [jnp.any(x.ravel() != (x.ravel()[:1] if centres else 0)) for x in inputs]
-    ).any()
+    if any(layer.norm == "batch" for layer in net.layers):
+        entries = [x.ravel() for x in inputs]
+        is_varied = [jnp.any(x != x[:1]) for x in entries]
+        return jnp.array(is_varied).any()
+    return jnp.array([jnp.any(x != 0) for x in inputs]).any()
 
 
 def _std_beyond_rounding(units: Array) -> Array:

@@ -27,6 +27,14 @@ _PROGRESS, _SETBACK, _EXPLOSION = 0.02, 0.5, 4.0  # In units of the first loss's
 Verdict: TypeAlias = Literal["stalled", "learning", "exploding"]
 
 
+class _Data(NamedTuple):
+    """What stays the same from step to step."""
+
+    leaves: list[Array]
+    inputs: list[Array]
+    captured: list[Array]
+
+
 class Trial(NamedTuple):
     rate: float
     losses: tuple[float, ...]
@@ -89,28 +97,27 @@ def probe_rates(
 
     bound = check_network(net).bind(params, inputs, kwargs)
     net, make, steps = bound.net, optimizer or optax.sgd, as_count("steps", steps)
-    if any(x.size == 0 for x in Flat.of(inputs).arrays[:1]):
+    batch = Flat.of(inputs).arrays
+    if batch and batch[0].size == 0:
         raise ValueError("The batch is empty. Pass one or more real examples.")
     hoisted, captured = hoist_loss(loss, net.output_tree, net.program.outputs)
     rates = sorted(as_scale("A rate", x) for x in (_usual_rates(net) if rates is None else rates))
     if not rates:
         raise ValueError("rates is empty. Leave it out to try the usual ones.")
-    data = jax.tree.map(jnp.asarray, (bound.leaves, bound.inputs, captured))
+    data = jax.tree.map(jnp.asarray, _Data(bound.leaves, bound.inputs, captured))
     trainable = _in_optimizers_tree(net, make(rates[0]))
 
-    def step(weights: Any, state: Any, rate: Array, data: Any) -> tuple[Array, Any, Any, Any]:
-        leaves, inputs, captured = data
-
+    def step(weights: Any, state: Any, rate: Array, data: _Data) -> tuple[Array, Any, Any, Any]:
         def objective(weights: Any) -> tuple[Array, list[Array]]:
-            outputs = evaluate(net.program, trainable.merge(weights, leaves) + inputs)
-            return hoisted(captured, outputs), outputs
+            outputs = evaluate(net.program, trainable.merge(weights, data.leaves) + data.inputs)
+            return hoisted(data.captured, outputs), outputs
 
         (value, outputs), gradients = jax.value_and_grad(objective, has_aux=True)(weights)
         updates, state = make(rate).update(jax.tree.map(jnp.conj, gradients), state, weights)
         return value, outputs, optax.apply_updates(weights, updates), state
 
     compiled = compile_for_backend(step, net.program)
-    start = trainable.tree(data[0])
+    start = trainable.tree(data.leaves)
 
     def train(rate: float) -> tuple[float, ...]:
         weights, state, losses = start, make(rate).init(start), []
@@ -125,7 +132,8 @@ def probe_rates(
     _, outputs, *_ = compiled(start, make(rates[0]).init(start), np.float32(rates[0]), data)
     room = room_to_fall(hoisted, captured, outputs)
     # Before the weights' scale is blamed, rule out the other causes.
-    if not np.isfinite(curves[0][:2]).all():
+    around_gentlest_step = curves[0][:2]
+    if not np.isfinite(around_gentlest_step).all():
         _check_finite(bound)
     if room == 0:
         check_loss(hoisted, captured, outputs)

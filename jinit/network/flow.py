@@ -4,10 +4,10 @@ from collections.abc import Callable, Collection, Iterator
 from typing import Literal
 
 import numpy as np
-from jax import dtypes
 
 from jinit.network.pointwise import POINTWISE, Regions
 from jinit.network.program import COPIES, REARRANGEMENTS, SLICES, Op, Program, Value, origin
+from jinit.network.trees import is_typed_key
 
 Norm = Literal["batch", "layer"]
 
@@ -148,7 +148,7 @@ class Flow:
 
 def _is_key(value: Value) -> bool:
     legacy = value.dtype == np.uint32 and value.shape[-1:] == (2,)
-    return legacy or dtypes.issubdtype(value.dtype, dtypes.prng_key)
+    return legacy or is_typed_key(value)
 
 
 def _softmax_axis(op: Op) -> int:

@@ -65,10 +65,10 @@ def with_settings(held: Flat, given: Flat, any_form: bool) -> Flat:
         new = given.leaves.get(path)
         if old is None or new is None:
             continue
-        if is_array(old):
-            has_same_shapes &= getattr(new, "shape", None) == old.shape
-        else:
+        if not is_array(old):
             leaves[path] = new
+        elif getattr(new, "shape", None) != old.shape:
+            has_same_shapes = False
     is_whole = type(given.tree) is type(held.tree) and given.leaves.keys() == held.leaves.keys()
     form = given if any_form and is_whole and has_same_shapes else held
     return form.with_leaves(leaves)

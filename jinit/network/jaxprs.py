@@ -10,6 +10,7 @@ from jax import numpy as jnp
 from jax.extend import core
 
 from jinit.network.program import Loop, Op, Program, Value
+from jinit.network.replay import substitute
 
 Jaxpr: TypeAlias = Any
 Equation: TypeAlias = Any
@@ -93,8 +94,7 @@ def derivative_of(call: Equation) -> Jaxpr:
 
     def differentiate(*operands: Any) -> Any:
         def function(*values: Any) -> list[Any]:
-            new = dict(zip(varied, values, strict=True))
-            results = _run(call, *(new.get(i, operand) for i, operand in enumerate(operands)))
+            results = _run(call, *substitute(operands, dict(zip(varied, values, strict=True))))
             return [result for result in results if jnp.issubdtype(result.dtype, jnp.inexact)]
 
         values = [operands[i] for i in varied]

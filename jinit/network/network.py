@@ -7,7 +7,7 @@ the user's own objects, and every tool begins with `current` or `bind`, which re
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
@@ -35,6 +35,12 @@ class Call:
     params: Any
     inputs: tuple[Any, ...]
     kwargs: Mapping[str, Any]
+
+
+class NetworkIdentity(NamedTuple):
+    computation: Identity
+    paths: tuple[str, ...]
+    trainable: tuple[int, ...]
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -77,12 +83,12 @@ class Network(Tabular):
         return found or sum(x.site.op.repeats for x in self.layers if x.closes_residual)
 
     @functools.cached_property
-    def identity(self) -> tuple[Identity, tuple[str, ...], tuple[int, ...]]:
+    def identity(self) -> NetworkIdentity:
         """Equal for networks that compute the same, from leaves of the same names and kinds."""
-        return (
-            identify_jaxpr(self.jaxpr),
-            tuple(self.template.paths),
-            tuple(self.analysis.trainable),
+        return NetworkIdentity(
+            computation=identify_jaxpr(self.jaxpr),
+            paths=tuple(self.template.paths),
+            trainable=tuple(self.analysis.trainable),
         )
 
     @functools.cached_property
@@ -128,7 +134,8 @@ class Network(Tabular):
         adapter = adapt(params if is_the_model else call.model)
         template, values = self._read_again(adapter, given)
         if adapter.init is not None:
-            template = self.current()[0].template
+            now, _ = self.current()
+            template = now.template
         check_paths(given, template)
         for path, wanted in zip(template.paths, template.arrays, strict=True):
             if path not in values:

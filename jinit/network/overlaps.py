@@ -44,8 +44,10 @@ def covers_leaf(parts: Sequence[Part]) -> bool:
         return False
     total = parts[0].view.total
     sizes = [part.view.size for part in parts]
-    if total in sizes or sum(sizes) < total or not overlapping(parts):
-        return sum(sizes) >= total
+    if sum(sizes) < total:
+        return False
+    if total in sizes or not overlapping(parts):
+        return True
     reached = np.zeros(total, bool)
     for part in parts:
         _strided(reached, part.view)[...] = True

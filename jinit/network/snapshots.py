@@ -143,4 +143,4 @@ def _is_library_function(function: Any) -> bool:
 
 
 def _is_library(module: str) -> bool:
-    return module != "__main__" and module.partition(".")[0] in _LIBRARIES
+    return module.partition(".")[0] in _LIBRARIES

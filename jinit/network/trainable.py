@@ -24,14 +24,10 @@ class Trainable:
 
     def tree(self, leaves: Sequence[Array]) -> Any:
         """The trainable leaves in the model's structure, with None for anything else."""
-        chosen: list[Array | None] = [None] * len(leaves)
+        chosen: dict[str, Array | None] = dict.fromkeys(self._template.leaves)
         for position in self.positions:
-            chosen[position] = leaves[position]
-        supply = iter(chosen)
-        whole = jax.tree.map(
-            lambda leaf: next(supply) if isinstance(leaf, jax.ShapeDtypeStruct) else None,
-            self._template.tree,
-        )
+            chosen[self._template.paths[position]] = leaves[position]
+        whole = self._template.with_leaves(chosen).tree
         return self._adapter.trained_part(whole)
 
     def merge(self, tree: Any, leaves: Sequence[Array]) -> list[Array]:

@@ -55,7 +55,7 @@ class Flat:
 
     def rebuild(self, arrays: Sequence[Any]) -> Any:
         """The tree, with these arrays in place of its own."""
-        return self.with_leaves(dict(zip(self.paths, arrays, strict=True))).tree
+        return self._with_arrays(arrays).tree
 
     def with_leaves(self, new: Mapping[str, Any]) -> "Flat":
         """A copy with the leaves at these paths replaced."""
@@ -69,7 +69,10 @@ class Flat:
     def abstract(self, arrays: Sequence[Any] | None = None) -> "Flat":
         """The same tree with the shapes of its arrays, or of these. It keeps no memory alive."""
         shapes = [shape_of(array) for array in (self.arrays if arrays is None else arrays)]
-        return self.with_leaves(dict(zip(self.paths, shapes, strict=True)))
+        return self._with_arrays(shapes)
+
+    def _with_arrays(self, arrays: Sequence[Any]) -> "Flat":
+        return self.with_leaves(dict(zip(self.paths, arrays, strict=True)))
 
 
 def _walk(tree: Any) -> Iterator[tuple[str, Any, Box]]:
@@ -89,10 +92,23 @@ def is_typed_key(array: Any) -> bool:
     return jax.dtypes.issubdtype(getattr(array, "dtype", float), jax.dtypes.prng_key)
 
 
+def unwrap_key(array: Any) -> Any:
+    """A key's integers. Any other array stays as it is."""
+    return jax.random.key_data(array) if is_typed_key(array) else array
+
+
+def wrap_keys(arrays: Sequence[Any], likes: Sequence[Any]) -> list[Any]:
+    """Undo `unwrap_key` wherever `likes` has a key."""
+    return [
+        jax.random.wrap_key_data(array, dtype=like.dtype) if is_typed_key(like) else array
+        for array, like in zip(arrays, likes, strict=True)
+    ]
+
+
 def as_numbers(array: Any) -> np.ndarray:
     """An array on the host. A key becomes its integers."""
     with jax.core.eval_context():
-        return np.asarray(jax.random.key_data(array) if is_typed_key(array) else array)
+        return np.asarray(unwrap_key(array))
 
 
 def own_copy(array: Any, sharding: Any = None) -> jax.Array:

@@ -14,7 +14,7 @@ from jinit.network.network import Network, check_network
 from jinit.network.trees import Flat, own_copy
 from jinit.recipes.assembly import covers, keep_rest, leaf_initializer
 from jinit.recipes.base import RecipeLike
-from jinit.recipes.keys import key_for, release
+from jinit.recipes.keys import key_for, uncommit
 from jinit.recipes.own_values import own_values
 from jinit.recipes.planning import Assignment, Plan, make_plan
 from jinit.recipes.shardings import Place, leaf_shardings, on_mesh
@@ -58,7 +58,7 @@ def carry_out(
     key: Array, net: Network, planned: Plan, known: Mapping[str, Any], shardings: Any = None
 ) -> Any:
     """The parameters of an up-to-date network, from its plan and the values that it has."""
-    key, home = release(as_key(key))
+    key, keys_device = uncommit(as_key(key))
     paths, arrays = net.template.paths, net.template.arrays
     places = leaf_shardings(net, known, shardings)
     unclaimed = {path for path in paths if not covers(planned[path])}
@@ -67,12 +67,12 @@ def carry_out(
 
     leaves = []
     for path, wanted, place in zip(paths, arrays, places, strict=True):
-        place = home if place is None else place
+        place = keys_device if place is None else place
         kept = made.get(path)
         if kept is None and path in unclaimed:
             check_value(path, known[path], wanted)
-            stays = shardings is None and on_mesh(place) is not None
-            kept = own_copy(known[path], None if stays else place)
+            keeps_own_sharding = shardings is None and on_mesh(place) is not None
+            kept = own_copy(known[path], None if keeps_own_sharding else place)
         leaf = _make_leaf(key, path, planned[path], wanted, kept, place)
         leaves.append(jax.device_put(leaf, place) if _is_one_device(place) else leaf)
     return net.template.rebuild(leaves)

@@ -19,7 +19,7 @@ def key_for(key: Array, path: str) -> Array:
     return jax.random.wrap_key_data(data ^ words, impl=jax.random.key_impl(key))
 
 
-def release(key: Array) -> tuple[Array, Sharding | None]:
+def uncommit(key: Array) -> tuple[Array, Sharding | None]:
     """The same key, free to be used on any device, and the one device that it was put on."""
     if isinstance(key, jax.core.Tracer) or not getattr(key, "committed", False):
         return key, None

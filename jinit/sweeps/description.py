@@ -16,16 +16,25 @@ _VERSION = 2
 _SKETCH_TOLERANCE = 1e-4  # Other hardware rounds the same start differently.
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Grid:
-    """The axes of a sweep's result."""
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Axes:
+    """What a sweep's runs and evaluations are labelled with."""
 
     inits: tuple[str, ...]
     optimizers: tuple[str, ...] | None
+    """None for a single optimizer, which has no axis."""
     learning_rates: tuple[float, ...]
     seeds: tuple[int, ...]
     steps: tuple[int, ...]
+    """The number of training steps before each evaluation."""
     steps_per_epoch: int | None
+    """None if read from a checkpoint folder of version 1, which does not say."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Grid(Axes):
+    """The runs of a sweep, and what each of them measures."""
+
     measures: tuple[str, ...]
     target_accuracy: float = 0.9
 

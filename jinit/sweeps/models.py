@@ -11,7 +11,7 @@ from jinit.network.adapters import adapt
 from jinit.network.given import check_paths
 from jinit.network.network import trace
 from jinit.network.trainable import Trainable
-from jinit.network.trees import Flat, is_array, is_typed_key, shape_of
+from jinit.network.trees import Flat, is_array, is_typed_key, shape_of, unwrap_key, wrap_keys
 from jinit.recipes.base import Recipe, check_choosable, is_initializer
 from jinit.recipes.initialization import carry_out
 from jinit.recipes.own_values import new_keys
@@ -42,8 +42,8 @@ class Model:
         def identify(keywords: Mapping[str, Any]) -> Hashable:
             needs_params = params is None and adapter.init is None and adapter.params is None
             tree = first_start() if needs_params and functions else params
-            identity, *leaves = trace(model, *inputs, params=tree, **keywords).identity
-            return identity.digest, *leaves
+            identity = trace(model, *inputs, params=tree, **keywords).identity
+            return identity.computation.digest, identity.paths, identity.trainable
 
         given = {True: kwargs[0] or {}, False: kwargs[1] or {}}
         self._kwargs = mode_kwargs(model, given, identify)
@@ -95,15 +95,11 @@ class Model:
         self, leaves: Sequence[Array], key: Array, inputs: Sequence[Any], training: bool
     ) -> tuple[Any, list[Array]]:
         """The outputs, and the leaves with their statistics updated."""
-        typed = [
-            jax.random.wrap_key_data(leaf, dtype=like.dtype) if is_typed_key(like) else leaf
-            for leaf, like in zip(leaves, self.template.arrays, strict=True)
-        ]
+        typed = wrap_keys(leaves, self.template.arrays)
         apply, kwargs = self._adapters[training].apply, self._kwargs[training]
         outputs, tree = apply(self.template.rebuild(typed), key, *inputs, **kwargs)
         updated = Flat.of(tree).by_path()
-        new = (updated[path] for path in self.template.paths)
-        return outputs, [jax.random.key_data(x) if is_typed_key(x) else x for x in new]
+        return outputs, [unwrap_key(updated[path]) for path in self.template.paths]
 
     def _check_nothing_is_ignored(self, name: str, start: Flat) -> None:
         """All runs share one program, which has the template's numbers and no other leaves."""

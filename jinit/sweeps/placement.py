@@ -96,9 +96,11 @@ def choose_placement(
 def _runs_that_fit(step: Program, devices: Sequence[Any]) -> int:
     """On one device, if every value of a step were kept at once: a generous bound."""
     needed = sum(x.size * x.dtype.itemsize for op in step.ops for x in op.outputs if x.dtype)
-    host_share = psutil.virtual_memory().total // jax.local_device_count()
-    statistics = None if devices[0].platform == "cpu" else jax.local_devices()[0].memory_stats()
-    memory = (statistics or {}).get("bytes_limit", host_share)  # Not every back end says.
+    memory = psutil.virtual_memory().total // jax.local_device_count()
+    if devices[0].platform != "cpu":
+        statistics = jax.local_devices()[0].memory_stats()
+        if statistics and "bytes_limit" in statistics:  # Not every back end says.
+            memory = statistics["bytes_limit"]
     return int(0.75 * memory / needed)
 
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from jinit.files import write_new
 from jinit.sweeps.checkpoints import Checkpoints, Progress
-from jinit.sweeps.description import FILE_NAME, Description, Grid, fixed_starts
+from jinit.sweeps.description import FILE_NAME, Axes, Description, Grid, fixed_starts
 from jinit.sweeps.folders import Folder, is_url, open_folder
 from jinit.sweeps.intervals import format_interval
 from jinit.tables import Tabular, table
@@ -26,7 +26,7 @@ _FORMAT, _VERSION = "jinit.sweep", 1
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class SweepResult(Tabular):
+class SweepResult(Axes, Tabular):
     """The curves of every run. Printing it gives means and 95% intervals over the seeds.
 
     >>> x, y = jnp.eye(4), jnp.arange(4)
@@ -35,15 +35,6 @@ class SweepResult(Tabular):
     [[[1.0, 1.0, 1.0]]]
     """
 
-    inits: tuple[str, ...]
-    optimizers: tuple[str, ...] | None
-    """None for a single optimizer, which has no axis."""
-    learning_rates: tuple[float, ...]
-    seeds: tuple[int, ...]
-    steps: tuple[int, ...]
-    """The number of training steps before each evaluation."""
-    steps_per_epoch: int | None
-    """None if the result was read from a checkpoint folder of version 1, which does not say."""
     metrics: dict[str, np.ndarray]
     """`[init, (optimizer,) learning rate, seed, evaluation]`. Once a run has diverged, its
     accuracy is 0 and its other metrics are NaN. What a run has not reached yet is NaN."""

@@ -54,8 +54,8 @@ def confirm(runner: Runner, saved: Mapping[int, Progress], grid: Grid, folder: F
 def _trials(runs: Sequence[Run], saved: Mapping[int, Progress], grid: Grid) -> dict[int, list[Run]]:
     """The runs to train again, by the step at which to stop.
 
-    One run of each start and rate goes to its first evaluation. One of all goes as far as it was
-    saved, because a change may act late.
+    One run of each start and rate goes to its first evaluation. The run with the most evidence goes
+    as far as it was saved, because a change may act late.
     """
 
     def evidence(run: Run) -> tuple[int, int, float]:

@@ -12,7 +12,7 @@ import numpy as np
 
 from jinit.network import jaxprs
 from jinit.network.convolutions import can_rewrite, slow_in_loops, with_fast_convolutions
-from jinit.network.trees import is_typed_key
+from jinit.network.trees import unwrap_key, wrap_keys
 from jinit.sweeps.checkpoints import Checkpoints, Progress
 from jinit.sweeps.data import Split, batches
 from jinit.sweeps.description import TRAINING_METRICS
@@ -28,6 +28,15 @@ class Run(NamedTuple):
     start: str
     rate: int
     seed: int
+
+
+class _Begun(NamedTuple):
+    """A part's runs, ready to train from this step on."""
+
+    part: Sequence[Run]
+    step: int
+    state: State
+    history: np.ndarray
 
 
 class Runner:
@@ -83,6 +92,9 @@ class Runner:
             return
         self._compile()
         size, threads = self.placement.part_size, self.placement.threads
+        finish = functools.partial(
+            self._train, until=steps, checkpoints=checkpoints, advance=advance
+        )
         running: set[futures.Future[Any]] = set()
         with futures.ThreadPoolExecutor(threads) as pool:
             try:
@@ -93,8 +105,7 @@ class Runner:
                             yield from (pair for future in finished for pair in future.result())
                         # Here and not in the pool, because JAX's settings belong to a thread.
                         begun = self._resume(part, saved) if step else self._begin(part)
-                        job = part, step, steps, *begun, checkpoints, advance
-                        running.add(pool.submit(self._train, *job))
+                        running.add(pool.submit(finish, begun))
                 yield from (
                     pair for future in futures.as_completed(running) for pair in future.result()
                 )
@@ -106,7 +117,8 @@ class Runner:
         self._compile()
         for first in range(0, len(runs), self.placement.part_size):
             part = runs[first : first + self.placement.part_size]
-            trained = dict(self._train(part, 0, stop, *self._begin(part), None, lambda steps: None))
+            begun = self._begin(part)
+            trained = dict(self._train(begun, until=stop, checkpoints=None, advance=lambda _: None))
             yield from ((run, trained[run.number]) for run in part)
 
     def _compile(self) -> None:
@@ -151,42 +163,35 @@ class Runner:
     def _padded(self, part: Sequence[Run]) -> list[Run]:
         return [*part, *[part[-1]] * (self.placement.part_size - len(part))]
 
-    def _begin(self, part: Sequence[Run]) -> tuple[State, np.ndarray]:
+    def _begin(self, part: Sequence[Run]) -> _Begun:
         each = [(self._starts.leaves(r.start, r.seed), r.seed, r.rate) for r in self._padded(part)]
         leaves, seeds, rates = jax.tree.map(lambda *xs: np.stack(xs), *each)
         arguments = self.placement.put((leaves, np.int32(seeds), np.int32(rates)), "runs")
         metrics = len(TRAINING_METRICS) + len(self.trainer.measures)
         history = np.full((len(part), len(self.schedule.evaluations), metrics), np.nan)
-        return self._start(*arguments), history
+        return _Begun(part=part, step=0, state=self._start(*arguments), history=history)
 
-    def _resume(self, part: Sequence[Run], saved: dict[int, Progress]) -> tuple[State, np.ndarray]:
+    def _resume(self, part: Sequence[Run], saved: dict[int, Progress]) -> _Begun:
         each = [saved[run.number].state for run in self._padded(part)]
         stacked = self.placement.put([np.stack(xs) for xs in zip(*each, strict=True)], "runs")
         likes, structure = jax.tree.flatten(self._state)
-        leaves = [
-            jax.random.wrap_key_data(leaf, dtype=like.dtype) if is_typed_key(like) else leaf
-            for leaf, like in zip(stacked, likes, strict=True)
-        ]
+        state = jax.tree.unflatten(structure, wrap_keys(stacked, likes))
         history = np.stack([saved[run.number].history for run in part])
-        return jax.tree.unflatten(structure, leaves), history
+        return _Begun(part=part, step=saved[part[0].number].step, state=state, history=history)
 
     def _to_host(self, state: State) -> list[np.ndarray]:
         """The state's leaves. An optimizer's keys become their integers."""
-        leaves = jax.tree.leaves(state)
-        return self.placement.get(
-            [jax.random.key_data(x) if is_typed_key(x) else x for x in leaves]
-        )
+        return self.placement.get([unwrap_key(leaf) for leaf in jax.tree.leaves(state)])
 
     def _train(
         self,
-        part: Sequence[Run],
-        done: int,
+        begun: _Begun,
+        *,
         until: int,
-        state: State,
-        history: np.ndarray,
         checkpoints: Checkpoints | None,
         advance: Callable[..., Any],
     ) -> list[tuple[int, Progress]]:
+        part, done, state, history = begun
         schedule, numbers = self.schedule, [run.number for run in part]
         positions = {step: position for position, step in enumerate(schedule.evaluations)}
         for start, stop in schedule.stretches(done, until):
@@ -236,8 +241,10 @@ class Runner:
         calls = zip(self._evaluators, self._evaluation.firsts_by_size.values(), strict=True)
         results = []
         for evaluate, firsts in calls:
-            for batches_at_once in [firsts] if self.placement.compiled_loop else firsts:
-                results.append(evaluate(state, self._test_data, batches_at_once))
+            if self.placement.compiled_loop:
+                results.append(evaluate(state, self._test_data, firsts))
+            else:
+                results.extend(evaluate(state, self._test_data, first) for first in firsts)
         shape = self.placement.part_size, -1, len(self.trainer.measures)
         values = np.concatenate([x.reshape(shape) for x in self.placement.get(results)], axis=1)
         return self._evaluation.average(values.swapaxes(0, 1).astype(float))

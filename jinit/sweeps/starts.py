@@ -54,7 +54,10 @@ def _sketch(leaves: Sequence[np.ndarray]) -> list[float]:
 
 
 def _measure(entries: np.ndarray, position: int) -> tuple[float, np.ndarray]:
-    """A vector's length, and its products with two fixed vectors that follow no pattern."""
+    """A vector's length, and its products with two fixed vectors that follow no pattern.
+
+    The constants are arbitrary, but checkpoint folders store what they give, so they must stay.
+    """
     square, projections = 0.0, np.zeros(2)
     for number, start in enumerate(range(0, entries.size, _BLOCK)):
         block = entries[start : start + _BLOCK]

@@ -169,7 +169,7 @@ def for_each_batch(
 
 def _cast(tree: Any, dtype: Any) -> Any:
     def cast(x: Any) -> Any:
-        is_real = hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jnp.floating)
-        return x.astype(dtype) if is_real else x
+        is_float = hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jnp.floating)
+        return x.astype(dtype) if is_float else x
 
     return jax.tree.map(cast, tree)

@@ -109,7 +109,9 @@ def test_one_change_is_seen_and_a_second_trace_is_not(seed):
 
 
 def digests_of_the_zoo():
-    identities = [jinit.trace(model, *inputs).identity[0] for model, inputs in zoo.ALL.values()]
+    identities = [
+        jinit.trace(model, *inputs).identity.computation for model, inputs in zoo.ALL.values()
+    ]
     assert not any(identity.opaque for identity in identities)
     return " ".join(identity.digest for identity in identities)
 
