@@ -50,11 +50,11 @@ from jinit.initializers.scaling import (
 from jinit.initializers.sinusoidal import sinusoidal as sinusoidal
 from jinit.initializers.sparse import masked as masked, sparse as sparse
 from jinit.initializers.textbook import for_activation as for_activation
-from jinit.network.layer import Layer as Layer
-from jinit.network.network import Network as Network, trace as trace
+from jinit.planning.initialization import init as init
+from jinit.planning.plans import Plan as Plan, plan as plan
 from jinit.recipes.base import Recipe as Recipe
-from jinit.recipes.initialization import init as init
-from jinit.recipes.planning import Plan as Plan, plan as plan
+from jinit.structure.layer import Layer as Layer
+from jinit.structure.network import Network as Network, trace as trace
 from jinit.sweeps.grid import sweep as sweep
 from jinit.sweeps.intervals import format_interval as format_interval, interval as interval
 from jinit.sweeps.result import SweepResult as SweepResult

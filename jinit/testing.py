@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from jinit.diagnosis.diagnose import diagnose
 from jinit.diagnosis.report import Report
 from jinit.initializers.base import Initializer
-from jinit.network.network import Network
+from jinit.structure.network import Network
 
 _SIGMAS = 5.0  # Right weights fail about once in two million checks.
 

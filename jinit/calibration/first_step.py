@@ -10,9 +10,9 @@ import numpy as np
 from jax import Array, numpy as jnp
 
 from jinit.calibration.regions import rescale
-from jinit.network.layer import Part, Region, number_pieces, part_name
-from jinit.network.network import Bound
-from jinit.network.replay import evaluate, substitute
+from jinit.graph.replay import evaluate, substitute
+from jinit.structure.layer import Part, Region, number_pieces, part_name
+from jinit.structure.network import Bound
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -11,10 +11,10 @@ import numpy as np
 from jax import Array, numpy as jnp
 
 from jinit.calibration.first_step import FirstStep
-from jinit.initializers.arguments import as_count, as_scale, check_choice
-from jinit.network.convolutions import compile_for_backend
-from jinit.network.network import Network, check_network
-from jinit.tables import Tabular, table
+from jinit.common.arguments import as_count, as_scale, check_choice
+from jinit.common.tables import Tabular, table
+from jinit.graph.convolutions import compile_for_backend
+from jinit.structure.network import Network, check_network
 
 # Below this share of gamma, a step does so little that the loss would steer the scales by chance.
 _STALLED = 0.1

@@ -11,16 +11,16 @@ import numpy as np
 from jax import Array, numpy as jnp
 
 from jinit.calibration.regions import rescale
-from jinit.initializers.arguments import as_scale
+from jinit.common.arguments import as_scale
+from jinit.common.tables import Tabular, table
+from jinit.graph.convolutions import compile_for_backend
+from jinit.graph.program import Value
+from jinit.graph.replay import can_tap, replay
 from jinit.initializers.base import Scale
-from jinit.network.convolutions import compile_for_backend
-from jinit.network.layer import Layer
-from jinit.network.network import Network, check_network
-from jinit.network.overlaps import overlapping
-from jinit.network.program import Value
-from jinit.network.replay import can_tap, replay
 from jinit.recipes.rules import Names, select
-from jinit.tables import Tabular, table
+from jinit.structure.layer import Layer
+from jinit.structure.network import Network, check_network
+from jinit.structure.overlaps import overlapping
 
 Uses = tuple[Layer, ...]
 """The uses of one weight, in execution order."""

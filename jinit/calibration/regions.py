@@ -6,9 +6,9 @@ from collections.abc import Iterable, Sequence
 import jax
 from jax import Array, numpy as jnp
 
+from jinit.graph.views import View
 from jinit.initializers.precision import scale_to
-from jinit.network.layer import Part
-from jinit.network.views import View
+from jinit.structure.layer import Part
 
 
 def rescale(leaves: Sequence[Array], factors: Iterable[tuple[Part, Array]]) -> list[Array]:

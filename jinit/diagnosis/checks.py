@@ -5,7 +5,7 @@ from typing import get_args
 from jinit.diagnosis import gradient_checks, signal_checks, weight_checks
 from jinit.diagnosis.finding import Code, Finding
 from jinit.diagnosis.observations import Measured
-from jinit.network.network import Network
+from jinit.structure.network import Network
 
 _CHECKS = (
     signal_checks.non_finite,

@@ -10,10 +10,10 @@ from jinit.diagnosis.checks import find
 from jinit.diagnosis.measurement import Instrument
 from jinit.diagnosis.observations import Observed
 from jinit.diagnosis.report import LayerReport, Report
+from jinit.graph.losses import hoist_loss
 from jinit.initializers.gains import gain
-from jinit.network.closures import hoist_loss
-from jinit.network.layer import Layer
-from jinit.network.network import Network, check_network
+from jinit.structure.layer import Layer
+from jinit.structure.network import Network, check_network
 
 
 def diagnose(

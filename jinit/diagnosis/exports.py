@@ -7,8 +7,8 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+from jinit.common.extras import require
 from jinit.diagnosis.statistics import Statistics
-from jinit.extras import require
 
 _TENSORS = ("weights", "activations", "weight_gradients", "activation_gradients")
 

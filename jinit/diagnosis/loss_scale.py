@@ -7,8 +7,8 @@ import jax
 import numpy as np
 from jax import Array, numpy as jnp
 
-from jinit.network.closures import Loss, stand_in_for
-from jinit.network.replay import substitute
+from jinit.graph.losses import Loss, stand_in_for
+from jinit.graph.replay import substitute
 
 _DISTANCES = 2.0 ** np.arange(-20, 20.1, 0.5, dtype=np.float32)  # Each an rms over the outputs.
 _LEVELLED_OFF = 1.01

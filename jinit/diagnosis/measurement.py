@@ -12,13 +12,13 @@ from jax import Array, numpy as jnp
 from jinit.diagnosis.observations import Focus, Measured, Observed
 from jinit.diagnosis.statistics import Stack, Watch, reduce_units, summarize
 from jinit.diagnosis.taps import as_real, feature_tap, in_execution_order, tap_of
-from jinit.network.attention import Attention
-from jinit.network.closures import Loss
-from jinit.network.convolutions import compile_for_backend
-from jinit.network.layer import Layer
-from jinit.network.network import Network
-from jinit.network.program import Value
-from jinit.network.replay import can_tap, loops_of, replay, substitute
+from jinit.graph.convolutions import compile_for_backend
+from jinit.graph.losses import Loss
+from jinit.graph.program import Value
+from jinit.graph.replay import can_tap, loops_of, replay, substitute
+from jinit.structure.attention import Attention
+from jinit.structure.layer import Layer
+from jinit.structure.network import Network
 
 _LARGEST_STACKED = 2**14  # Larger tensors gain nothing from being reduced together.
 _MASKED = -1e4  # The weakest mask in common use.

@@ -5,9 +5,9 @@ import functools
 from typing import NamedTuple
 
 from jinit.diagnosis.statistics import Summary
-from jinit.network.layer import Layer
-from jinit.network.network import Network
-from jinit.network.program import origin
+from jinit.graph.program import origin
+from jinit.structure.layer import Layer
+from jinit.structure.network import Network
 
 
 class Observed(NamedTuple):

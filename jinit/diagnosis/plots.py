@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jinit.extras import new_figure, require
+from jinit.common.extras import new_figure, require
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -10,16 +10,16 @@ import jax
 import numpy as np
 from jax import Array, numpy as jnp
 
+from jinit.common.arguments import as_count, as_scale
+from jinit.common.tables import Tabular, table
 from jinit.diagnosis.finding import restart
 from jinit.diagnosis.loss_scale import check_loss, room_to_fall
-from jinit.initializers.arguments import as_count, as_scale
-from jinit.network.closures import hoist_loss
-from jinit.network.convolutions import compile_for_backend
-from jinit.network.network import Bound, Network, check_network
-from jinit.network.replay import evaluate
-from jinit.network.trainable import Trainable
-from jinit.network.trees import Flat
-from jinit.tables import Tabular, table
+from jinit.frameworks.trainable import Trainable
+from jinit.frameworks.trees import Flat
+from jinit.graph.convolutions import compile_for_backend
+from jinit.graph.losses import hoist_loss
+from jinit.graph.replay import evaluate
+from jinit.structure.network import Bound, Network, check_network
 
 _LOWEST_RATE, _HIGHEST_RATE = 1e-4, 3.0
 _PROGRESS, _SETBACK, _EXPLOSION = 0.02, 0.5, 4.0  # In units of the first loss's room to fall.

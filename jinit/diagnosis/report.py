@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from jinit.common.files import write_new
+from jinit.common.tables import Tabular, table
 from jinit.diagnosis import exports, plots
 from jinit.diagnosis.finding import Finding
 from jinit.diagnosis.statistics import Statistics
-from jinit.files import write_new
-from jinit.tables import Tabular, table
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

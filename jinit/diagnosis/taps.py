@@ -9,10 +9,10 @@ import numpy as np
 from jax import Array, numpy as jnp
 
 from jinit.diagnosis.statistics import Watch
+from jinit.graph.program import Loop, Value
+from jinit.graph.replay import can_tap, loops_of
 from jinit.initializers.activations import Activation
-from jinit.network.layer import Layer
-from jinit.network.program import Loop, Value
-from jinit.network.replay import can_tap, loops_of
+from jinit.structure.layer import Layer
 
 
 class Tap(NamedTuple):

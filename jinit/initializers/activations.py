@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax import Array, numpy as jnp
 
-from jinit.initializers.arguments import as_real, check_choice
+from jinit.common.arguments import as_real, check_choice
 
 ActivationLike: TypeAlias = str | Callable[[Array], Any] | None
 

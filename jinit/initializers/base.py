@@ -13,7 +13,7 @@ from jax import Array, numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
-from jinit.initializers import arguments
+from jinit.common import arguments
 from jinit.initializers.placement import draw_sharded
 
 Shape: TypeAlias = tuple[int, ...]

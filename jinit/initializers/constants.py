@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
-from jinit.initializers.arguments import as_value, check_broadcasts, is_key
+from jinit.common.arguments import as_value, check_broadcasts, is_key
 from jinit.initializers.base import Initializer, Moments, Shape, factory
 from jinit.initializers.host import adopt, aligned_empty, runs_on_host
 from jinit.initializers.precision import check_fits

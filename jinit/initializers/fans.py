@@ -6,7 +6,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any, Self, TypeAlias
 
-from jinit.initializers.arguments import as_count, as_scale
+from jinit.common.arguments import as_count, as_scale
 from jinit.initializers.base import Initializer, Shape
 
 Axes: TypeAlias = int | Sequence[int]

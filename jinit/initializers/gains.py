@@ -8,8 +8,8 @@ import jax
 import numpy as np
 from jax import numpy as jnp
 
+from jinit.common.arguments import as_scale, check_choice
 from jinit.initializers.activations import Activation, ActivationLike, as_activation, evaluate
-from jinit.initializers.arguments import as_scale, check_choice
 
 _PYTORCH_GAINS = {
     **dict.fromkeys(["linear", "sigmoid", "conv1d", "conv2d", "conv3d"], 1.0),

@@ -8,8 +8,8 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
+from jinit.common.arguments import as_real, as_scale, check_broadcasts, check_order
 from jinit.initializers import distributions
-from jinit.initializers.arguments import as_real, as_scale, check_broadcasts, check_order
 from jinit.initializers.base import Initializer, Moments, Scale, Shape, factory
 from jinit.initializers.distributions import Distribution
 from jinit.initializers.precision import check_fits

@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array, numpy as jnp
 from jax.typing import DTypeLike
 
-from jinit.initializers.arguments import as_scale
+from jinit.common.arguments import as_scale
 from jinit.initializers.base import Initializer, Moments, Scale, Shape, factory
 from jinit.initializers.distributions import Normal
 from jinit.initializers.fans import Axes, Layout

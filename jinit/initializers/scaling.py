@@ -5,9 +5,9 @@ from typing import Literal, TypeAlias, TypedDict, Unpack, get_args
 
 from jax.typing import DTypeLike
 
+from jinit.common.arguments import as_scale, check_choice
 from jinit.initializers import distributions, gains
 from jinit.initializers.activations import ActivationLike
-from jinit.initializers.arguments import as_scale, check_choice
 from jinit.initializers.base import Initializer, Scale, Shape, factory
 from jinit.initializers.fans import Axes, Kernel, Layout
 from jinit.initializers.independent import Independent

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax, numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
-from jinit.initializers.arguments import as_count, as_scale, as_value, check_broadcasts
+from jinit.common.arguments import as_count, as_scale, as_value, check_broadcasts
 from jinit.initializers.base import Initializer, Moments, Scale, Shape, factory
 from jinit.initializers.distributions import Normal, Uniform
 from jinit.initializers.fans import Axes, Layout

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax import Array, numpy as jnp
 
-from jinit.initializers.arguments import check_broadcasts
+from jinit.common.arguments import check_broadcasts
 from jinit.initializers.base import Moments, Scale, Shape
 from jinit.initializers.fans import Kernel
 from jinit.initializers.precision import check_fits, round_to, working_dtype

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 from jinit.initializers.independent import normal
 from jinit.initializers.scaling import xavier_uniform
-from jinit.network.network import Network
 from jinit.recipes.base import (
     Factor,
     Opinion,
@@ -17,6 +16,7 @@ from jinit.recipes.base import (
 )
 from jinit.recipes.residual import closers
 from jinit.recipes.textbook import neutral
+from jinit.structure.network import Network
 
 
 @recipe

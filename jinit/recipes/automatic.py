@@ -10,11 +10,11 @@ from jinit.initializers.gains import gain
 from jinit.initializers.independent import normal
 from jinit.initializers.orthogonal import orthogonal
 from jinit.initializers.scaling import lecun_normal
-from jinit.network.layer import Layer
-from jinit.network.network import Network
 from jinit.recipes.base import Opinion, kernels, of_kind, recipe, weights, with_role
 from jinit.recipes.chains import Link, find_links
 from jinit.recipes.textbook import neutral
+from jinit.structure.layer import Layer
+from jinit.structure.network import Network
 
 _LOGIT_STD = 0.4
 _SMALL_SIGNAL, _LARGE_SIGNAL = 0.25, 2.0

@@ -6,12 +6,12 @@ import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Annotated, Any, Concatenate, NamedTuple, ParamSpec, TypeAlias
 
-from jinit.initializers.arguments import as_count, as_real, as_scale, spell
+from jinit.common.arguments import as_count, as_real, as_scale, spell
+from jinit.graph.views import View
 from jinit.initializers.base import Initializer, Scale
-from jinit.network.layer import Layer, Part
-from jinit.network.network import Network
-from jinit.network.views import View
 from jinit.recipes.wrappers import as_initializer
+from jinit.structure.layer import Layer, Part
+from jinit.structure.network import Network
 
 _P = ParamSpec("_P")
 

@@ -11,7 +11,7 @@ import numpy as np
 from jinit.initializers.activations import Activation
 from jinit.initializers.base import Initializer
 from jinit.initializers.mirrored import mirrored
-from jinit.network.layer import Layer
+from jinit.structure.layer import Layer
 
 
 class Link(NamedTuple):

@@ -8,10 +8,10 @@ from jinit.initializers.constants import ones, zeros
 from jinit.initializers.independent import normal, uniform
 from jinit.initializers.orthogonal import orthogonal
 from jinit.initializers.scaling import classic_uniform, xavier_uniform
-from jinit.network.layer import Layer
-from jinit.network.network import Network
 from jinit.recipes.base import Opinion, biases, kernels, of_kind, recipe, weights, with_role
 from jinit.recipes.textbook import neutral
+from jinit.structure.layer import Layer
+from jinit.structure.network import Network
 
 
 @recipe

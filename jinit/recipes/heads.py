@@ -5,8 +5,6 @@ from collections.abc import Iterator
 from jinit.initializers.constants import constant, zeros
 from jinit.initializers.independent import normal
 from jinit.initializers.orthogonal import orthogonal
-from jinit.network.network import Network
-from jinit.network.overlaps import overlap
 from jinit.recipes.base import (
     Factor,
     Number,
@@ -20,6 +18,8 @@ from jinit.recipes.base import (
 )
 from jinit.recipes.rules import Names, rule, select
 from jinit.recipes.textbook import neutral
+from jinit.structure.network import Network
+from jinit.structure.overlaps import overlap
 
 
 @recipe

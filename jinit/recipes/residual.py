@@ -5,9 +5,6 @@ from collections.abc import Iterator
 
 from jinit.initializers.constants import constant, ones, zeros
 from jinit.initializers.scaling import he_normal
-from jinit.network.analysis import ADDED
-from jinit.network.layer import Layer
-from jinit.network.network import Network
 from jinit.recipes.base import (
     Factor,
     Opinion,
@@ -20,6 +17,9 @@ from jinit.recipes.base import (
     with_role,
 )
 from jinit.recipes.textbook import by_activation, neutral
+from jinit.structure.analysis import ADDED
+from jinit.structure.layer import Layer
+from jinit.structure.network import Network
 
 
 def closers(net: Network, who: str) -> list[Layer]:

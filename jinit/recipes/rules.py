@@ -3,11 +3,9 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Annotated, Any, TypeAlias, get_args
 
-from jinit.initializers.arguments import check_choice
+from jinit.common.arguments import check_choice
+from jinit.frameworks import paths
 from jinit.initializers.constants import zeros
-from jinit.network import paths
-from jinit.network.layer import KERNELS, Kind, Layer, Role
-from jinit.network.network import Network
 from jinit.recipes.base import (
     Choice,
     Opinion,
@@ -18,6 +16,8 @@ from jinit.recipes.base import (
     recipe,
     weights,
 )
+from jinit.structure.layer import KERNELS, Kind, Layer, Role
+from jinit.structure.network import Network
 
 Names: TypeAlias = str | Sequence[str] | None
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from jinit.network.layer import Layer
-from jinit.network.network import Network
 from jinit.recipes.base import Count, Factor, Opinion, RecipeLike, opinions_of, recipe, require
 from jinit.recipes.wrappers import rescaled
+from jinit.structure.layer import Layer
+from jinit.structure.network import Network
 
 _ATTENTION = ("query", "key", "value", "attention_output")
 

@@ -6,8 +6,8 @@ from jinit.initializers.constants import ones, zeros
 from jinit.initializers.independent import normal
 from jinit.initializers.scaling import he_normal
 from jinit.initializers.textbook import for_activation
-from jinit.network.network import Network
 from jinit.recipes.base import Factor, Opinion, biases, kernels, of_kind, recipe, require, weights
+from jinit.structure.network import Network
 
 
 def neutral(net: Network) -> Iterator[Opinion]:

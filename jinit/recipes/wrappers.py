@@ -8,11 +8,11 @@ import jax
 import numpy as np
 from jax import Array, numpy as jnp
 
+from jinit.common.arrays import own_copy
+from jinit.frameworks.snapshots import take_snapshot
+from jinit.graph.views import View
 from jinit.initializers.base import Initializer, Moments, Scale, Shape
 from jinit.initializers.precision import scale_to, working_dtype
-from jinit.network.snapshots import take_snapshot
-from jinit.network.trees import own_copy
-from jinit.network.views import View
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)

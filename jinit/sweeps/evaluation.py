@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from jax import numpy as jnp
 
-from jinit.network.closures import stand_in_for
+from jinit.graph.losses import stand_in_for
 from jinit.sweeps.data import Split
 from jinit.sweeps.training import Trainer
 

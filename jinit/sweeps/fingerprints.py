@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import optax
 
-from jinit.network.identity import Identity, digest_of_arrays, identify
+from jinit.graph.identity import Identity, digest_of_arrays, identify
 from jinit.sweeps.data import Split
 from jinit.sweeps.description import Description, Grid
 from jinit.sweeps.starts import Starts

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TypeAlias
 
-from jinit.files import write_new
+from jinit.common.files import write_new
 
 
 class DiskFolder:

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.typing import DTypeLike
 
-from jinit.initializers.arguments import as_count, as_scale, check_choice
+from jinit.common.arguments import as_count, as_scale, check_choice
 from jinit.sweeps.data import as_split
 from jinit.sweeps.description import Grid
 from jinit.sweeps.models import Model

@@ -7,15 +7,16 @@ from typing import Any
 import jax
 from jax import Array
 
-from jinit.network.adapters import adapt
-from jinit.network.given import check_paths
-from jinit.network.network import trace
-from jinit.network.trainable import Trainable
-from jinit.network.trees import Flat, is_array, is_typed_key, shape_of, unwrap_key, wrap_keys
+from jinit.common.arrays import is_array, is_typed_key, shape_of, unwrap_key, wrap_keys
+from jinit.frameworks.adapters import adapt
+from jinit.frameworks.given import check_paths
+from jinit.frameworks.trainable import Trainable
+from jinit.frameworks.trees import Flat
+from jinit.planning.initialization import carry_out
+from jinit.planning.own_values import new_keys
+from jinit.planning.plans import make_plan
 from jinit.recipes.base import Recipe, check_choosable, is_initializer
-from jinit.recipes.initialization import carry_out
-from jinit.recipes.own_values import new_keys
-from jinit.recipes.planning import make_plan
+from jinit.structure.network import trace
 from jinit.sweeps.modes import in_mode, mode_kwargs
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from jinit.network.adapters import is_nnx_module
+from jinit.frameworks.adapters import is_nnx_module
 
 # The usual names for a model's mode, with their values during training.
 _FLAGS = {

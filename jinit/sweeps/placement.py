@@ -11,9 +11,9 @@ import psutil
 from jax import NamedSharding, P
 from jax.experimental import multihost_utils
 
-from jinit.network.convolutions import slow_in_loops
-from jinit.network.program import Program
-from jinit.network.trees import is_typed_key
+from jinit.common.arrays import is_typed_key
+from jinit.graph.convolutions import slow_in_loops
+from jinit.graph.program import Program
 
 Strategy: TypeAlias = Literal["auto", "vmap", "scan", "loop"]
 

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jinit.extras import new_figure, plain_legend
-from jinit.initializers.arguments import check_choice
+from jinit.common.arguments import check_choice
+from jinit.common.extras import new_figure, plain_legend
 from jinit.sweeps.intervals import interval
 
 if TYPE_CHECKING:

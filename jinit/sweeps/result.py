@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jinit.files import write_new
+from jinit.common.files import write_new
+from jinit.common.tables import Tabular, table
 from jinit.sweeps.checkpoints import Checkpoints, Progress
 from jinit.sweeps.description import FILE_NAME, Axes, Description, Grid, fixed_starts
 from jinit.sweeps.folders import Folder, is_url, open_folder
 from jinit.sweeps.intervals import format_interval
-from jinit.tables import Tabular, table
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

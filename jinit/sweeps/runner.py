@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jinit.network import jaxprs
-from jinit.network.convolutions import can_rewrite, slow_in_loops, with_fast_convolutions
-from jinit.network.trees import unwrap_key, wrap_keys
+from jinit.common.arrays import unwrap_key, wrap_keys
+from jinit.graph import jaxprs
+from jinit.graph.convolutions import can_rewrite, slow_in_loops, with_fast_convolutions
 from jinit.sweeps.checkpoints import Checkpoints, Progress
 from jinit.sweeps.data import Split, batches
 from jinit.sweeps.description import TRAINING_METRICS

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Iterator, Sequence
 
-from jinit.initializers.arguments import as_count
+from jinit.common.arguments import as_count
 
 LONGEST_STRETCH = 256
 """Steps between two visits to Python, where progress is shown and an interrupt is noticed."""

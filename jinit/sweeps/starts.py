@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 import jax
 import numpy as np
 
-from jinit.network.trees import is_typed_key
+from jinit.common.arrays import is_typed_key
 from jinit.sweeps.description import fixed_starts
 from jinit.sweeps.models import Model
 

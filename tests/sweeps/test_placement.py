@@ -12,7 +12,7 @@ import optax
 import pytest
 
 import jinit
-from jinit.network import jaxprs
+from jinit.graph import jaxprs
 from jinit.sweeps import runner
 from jinit.sweeps.checkpoints import Checkpoints
 from jinit.sweeps.data import as_split

@@ -1,0 +1,1 @@
+"""What every package needs: argument checks, arrays, tables, files and optional imports."""

@@ -1,0 +1,1 @@
+"""Linen modules, NNX modules and functions, each as one pure function of a tree of arrays."""

@@ -1,0 +1,35 @@
+"""Swap some of a function's ops for faster ones that give the same values."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jinit.graph import jaxprs
+from jinit.graph.program import Op
+from jinit.graph.replay import evaluate
+from jinit.initializers import threefry
+
+Replacement = Callable[..., Sequence[Any]]
+
+
+def rewrite(function: Callable[..., Any], replace: Callable[[Op], Replacement | None]) -> Any:
+    """The function, with each op run by what `replace` gives for it, if anything."""
+
+    def rewritten(*arguments: Any) -> Any:
+        jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
+        program = jaxprs.flatten(jaxpr, 0)
+        for op in program.ops:
+            op.run = replace(op) or op.run
+        outputs = evaluate(program, jax.tree.leaves(arguments))
+        return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
+
+    return rewritten
+
+
+def fused_bits(op: Op) -> Replacement | None:
+    """Lets other libraries' initializers use jinit's sampler."""
+    if op.name == "random_bits" and op.output.dtype == np.uint32 and not op.inputs[0].shape:
+        return lambda key: [threefry.random_bits(key, op.output.shape, np.uint32)]
+    return None
