@@ -17,10 +17,11 @@ from benchmarks.experiments.resnet import resnet
 from benchmarks.experiments.search import search
 from benchmarks.experiments.transformer import transformer
 from benchmarks.speed.report import speed
+from benchmarks.survey.report import survey
 
+_EXPERIMENTS = (mlp, resnet, depth, optimizers, transformer, search, auto, diagnosis, rescue)
 COMMANDS: dict[str, Callable[..., Any]] = {
-    f.__name__: f
-    for f in (mlp, resnet, depth, optimizers, transformer, search, auto, diagnosis, rescue, speed)
+    command.__name__: command for command in (*_EXPERIMENTS, speed, survey)
 }
 
 

@@ -5,9 +5,10 @@ from jinit.calibration.gradinit import GradInitInfo as GradInitInfo, gradinit as
 from jinit.calibration.lsuv import LsuvInfo as LsuvInfo, lsuv as lsuv
 from jinit.diagnosis.diagnose import diagnose as diagnose
 from jinit.diagnosis.finding import Finding as Finding
+from jinit.diagnosis.layer_report import LayerReport as LayerReport
 from jinit.diagnosis.plots import plot_gradients as plot_gradients
 from jinit.diagnosis.rates import RateProbe as RateProbe, probe_rates as probe_rates
-from jinit.diagnosis.report import LayerReport as LayerReport, Report as Report
+from jinit.diagnosis.report import Report as Report
 from jinit.initializers.base import Initializer as Initializer
 from jinit.initializers.constants import (
     constant as constant,
@@ -52,9 +53,10 @@ from jinit.initializers.sparse import masked as masked, sparse as sparse
 from jinit.initializers.textbook import for_activation as for_activation
 from jinit.planning.initialization import init as init
 from jinit.planning.plans import Plan as Plan, plan as plan
-from jinit.recipes.base import Recipe as Recipe
+from jinit.recipes.base import Opinion as Opinion, Recipe as Recipe
 from jinit.structure.layer import Layer as Layer
 from jinit.structure.network import Network as Network, trace as trace
+from jinit.structure.parameters import Parameter as Parameter
 from jinit.sweeps.grid import sweep as sweep
 from jinit.sweeps.intervals import format_interval as format_interval, interval as interval
 from jinit.sweeps.result import SweepResult as SweepResult

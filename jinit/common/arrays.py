@@ -36,7 +36,7 @@ def as_numbers(array: Leaf) -> np.ndarray:
         return np.asarray(unwrap_key(array))
 
 
-def own_copy(array: Leaf, sharding: Sharding | None = None) -> jax.Array:
+def own_copy(array: Leaf, sharding: Sharding | jax.P | None = None) -> jax.Array:
     """The array in a new buffer, so that donating a result takes nothing from the user."""
     if isinstance(array, np.ndarray):
         array = array.copy()  # JAX may adopt NumPy's memory, or read it later.

@@ -4,13 +4,16 @@ import abc
 import io
 import sys
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
 if TYPE_CHECKING:
     from rich.console import Console, RenderableType
 
+Section: TypeAlias = "RenderableType"
+"""A table, or a line of text."""
 
-def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> "RenderableType":
+
+def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Section:
     """A table without its empty columns. `None` is an empty cell."""
     from rich import box, table, text
 
@@ -30,7 +33,7 @@ class Tabular(abc.ABC):
     """An object that prints as tables and lines of text."""
 
     @abc.abstractmethod
-    def sections(self) -> Iterable["RenderableType"]:
+    def sections(self) -> Iterable[Section]:
         """What to show, from top to bottom."""
 
     def __repr__(self) -> str:

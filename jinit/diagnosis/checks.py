@@ -46,32 +46,32 @@ _EXPLAINS: dict[Code, set[Code]] = {
 def find(measured: Measured) -> tuple[Finding, ...]:
     """Errors first, and causes before symptoms."""
     findings = {finding.code: finding for check in _CHECKS for finding in check(measured)}
-    kernels = [x for x in measured.layers if x.layer.is_kernel]
-    if not any(x.weights.rms or x.weight_gradients.rms for x in kernels):
+    if not any(seen.weights.rms or seen.weight_gradients.rms for seen in measured.kernels):
         findings.pop("symmetric", None)  # Where nothing moves, symmetry is beside the point.
     if measured.input_rms == 0:  # Then nothing else can be judged.
         return (findings["unnormalized-input"],)
     if _uses_running_statistics(measured.net):
-        findings |= {code: _only_in_evaluation(findings[code]) for code in _SCALE & findings.keys()}
+        for code in _SCALE & findings.keys():
+            findings[code] = _only_in_evaluation(findings[code])
     for code, explained in _EXPLAINS.items():
-        if cause := findings.get(code):
+        if code in findings:
             effects = [findings.pop(other) for other in list(findings) if other in explained]
-            findings[code] = _explaining(cause, effects)
+            findings[code] = _explaining(findings[code], effects)
     ordered = [findings[code] for code in get_args(Code) if code in findings]
     return tuple(sorted(ordered, key=lambda finding: finding.severity != "error"))
 
 
 def _explaining(cause: Finding, effects: list[Finding]) -> Finding:
-    severity = "error" if any(x.severity == "error" for x in effects) else cause.severity
-    codes = tuple(code for x in effects for code in (x.code, *x.effects))
+    severity = "error" if any(effect.severity == "error" for effect in effects) else cause.severity
+    codes = tuple(code for effect in effects for code in (effect.code, *effect.effects))
     return cause._replace(severity=severity, effects=codes)
 
 
 def _uses_running_statistics(net: Network) -> bool:
-    trainable = set(net.analysis.trainable)
-    others = (x for i, x in enumerate(net.program.leaves) if i not in trainable)
-    reads_others = any(x.consumers and x.dtype.kind in "fV" for x in others if x.shape)
-    return reads_others and any(layer.norm == "batch" for layer in net.layers)
+    trainable = set(net.trainable)
+    state = [leaf for position, leaf in enumerate(net.program.leaves) if position not in trainable]
+    reads_state = any(leaf.consumers and leaf.shape and not leaf.is_discrete for leaf in state)
+    return reads_state and any(layer.norm == "batch" for layer in net.layers)
 
 
 def _only_in_evaluation(finding: Finding) -> Finding:

@@ -47,37 +47,56 @@ class Finding(NamedTuple):
     """The other symptoms that this cause explains."""
 
     def __str__(self) -> str:
-        shown = self.layers if len(self.layers) < 4 else (self.layers[0], "…", self.layers[-1])
-        count = f" ({len(self.layers)} layers)" * (shown != self.layers)
-        effects = f" It also explains: {', '.join(self.effects)}." * bool(self.effects)
-        lines = (
-            f"{self.severity} {self.code}: {self.message}{effects}",
-            f"where: {', '.join(shown)}{count}",
-        )
-        return "\n  ".join([*lines, f"fix:   {self.fix}"])
+        message = self.message
+        if self.effects:
+            message += f" It also explains: {', '.join(self.effects)}."
+        where = ", ".join(self.layers)
+        if len(self.layers) > 3:
+            where = f"{self.layers[0]}, …, {self.layers[-1]} ({len(self.layers)} layers)"
+        return f"{self.severity} {self.code}: {message}\n  where: {where}\n  fix:   {self.fix}"
 
 
-def found(
-    code: Code,
-    is_error: bool,
-    where: Iterable[Observed | str],
-    figure: float,
-    message: str,
-    fix: str,
-) -> Finding:
-    names = tuple(dict.fromkeys(x if isinstance(x, str) else x.name for x in where))
-    return Finding(code, "error" if is_error else "advice", names, float(figure), message, fix)
+class Levels(NamedTuple):
+    """The values of a figure beyond which a check gives advice, and beyond which an error."""
+
+    advice: float
+    error: float
 
 
-def restart(recipe: str = "jinit.recipes.auto()") -> str:
+def restart_with(recipe: str) -> str:
     return f"params = jinit.init(jax.random.key(0), net, {recipe})"
 
 
-def rescale(measured: Measured) -> str:
+RESTART = restart_with("jinit.recipes.auto()")
+
+
+def finding(
+    code: Code,
+    message: str,
+    *,
+    where: Iterable[Observed | str],
+    figure: float,
+    is_error: bool,
+    fix: str = RESTART,
+) -> Finding:
+    names = [place if isinstance(place, str) else place.name for place in where]
+    return Finding(
+        code=code,
+        severity="error" if is_error else "advice",
+        layers=tuple(dict.fromkeys(names)),
+        figure=float(figure),
+        message=message,
+        fix=fix,
+    )
+
+
+def fix_for_scale(measured: Measured) -> str:
     """He, if the wrong scale is all that ails a relu network of modest depth; or else `auto`."""
-    kernels = [x for x in measured.layers if x.layer.is_kernel]
-    hidden = [x for x in kernels if x.layer.role != "head"]
-    is_plain = all(x.layer.activation == "relu" and not x.layer.branch_depth for x in hidden)
-    is_he = all(abs(x.weights.rms**2 * x.layer.fan_in - 2) < 0.3 for x in hidden)
-    fits = is_plain and not is_he and len(kernels) <= _DEEPEST_FOR_HE
-    return restart("jinit.he_normal()") if fits else restart()
+    hidden = [seen for seen in measured.kernels if seen.layer.role != "head"]
+    is_plain = all(
+        seen.layer.activation == "relu" and not seen.layer.branch_depth for seen in hidden
+    )
+    is_he = all(abs(seen.weights.rms**2 * seen.layer.fan_in - 2) < 0.3 for seen in hidden)
+    if is_plain and not is_he and len(measured.kernels) <= _DEEPEST_FOR_HE:
+        return restart_with("jinit.he_normal()")
+    return RESTART

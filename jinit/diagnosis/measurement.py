@@ -1,27 +1,55 @@
-"""One forward and backward pass, reduced to summaries of every layer."""
+"""One forward and backward pass, reduced to summaries of every layer.
+
+The pass adds a zero to each value that it taps. The gradient for that zero is the value's own.
+"""
 
 import math
 from collections import defaultdict
 from collections.abc import Hashable
-from typing import Any
+from typing import Literal, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
 from jax import Array, numpy as jnp
 
-from jinit.diagnosis.observations import Focus, Measured, Observed
-from jinit.diagnosis.statistics import Stack, Watch, reduce_units, summarize
-from jinit.diagnosis.taps import as_real, feature_tap, in_execution_order, tap_of
+from jinit.common.types import Leaf, PyTree
+from jinit.diagnosis.observations import AttentionEntropy, Measured, Observed
+from jinit.diagnosis.statistics import FlatRegions, Stack, Summary, Sums, reduce_units, summarize
+from jinit.diagnosis.taps import feature_tap, in_execution_order, real_valued, tap_of
 from jinit.graph.convolutions import compile_for_backend
 from jinit.graph.losses import Loss
 from jinit.graph.program import Value
-from jinit.graph.replay import can_tap, loops_of, replay, substitute
-from jinit.structure.attention import Attention
+from jinit.graph.replay import Visited, loops_of, replay, substitute
 from jinit.structure.layer import Layer
 from jinit.structure.network import Network
+from jinit.structure.passes.attention import Scores
+from jinit.structure.weights.forms import PLAIN
 
 _LARGEST_STACKED = 2**14  # Larger tensors gain nothing from being reduced together.
 _MASKED = -1e4  # The weakest mask in common use.
+_SIGN_CYCLE = 4099  # So that large outputs need no large constant.
+
+_Side: TypeAlias = Literal["value", "gradient"]
+_Summaries: TypeAlias = dict[Hashable, list[Summary]]
+
+
+class _Tensor(NamedTuple):
+    entries: Array
+    """As `[slice, row, unit]`."""
+    flat: FlatRegions = FlatRegions()
+
+
+class _Forward(NamedTuple):
+    tapped: list[Array]
+    entropies: list[Array]
+    losses: Array | None
+    """The loss, and what it would be if all outputs were equal."""
+
+
+class _Pass(NamedTuple):
+    stacks: list[tuple[Stack, Array | Sums]]
+    entropies: list[Array]
+    losses: Array | None
 
 
 class Instrument:
@@ -29,129 +57,181 @@ class Instrument:
 
     def __init__(self, net: Network, loss: Loss | None, *, on_host: bool) -> None:
         """`on_host` reduces in NumPy, which on the CPU copies nothing and compiles nothing."""
-        self._net, self._loss, self._on_host = net, loss, on_host
-        self._taps = {layer: tap_of(layer) for layer in net.layers}
-        self._features = feature_tap(net.layers, net.program.outputs)
-        self._attention = {x.scores: x for x in net.analysis.attention if can_tap(x.scores)}
-        self._order = in_execution_order(net.layers)
-        self._weights = {x.kernel_part.region: x for x in reversed(net.layers)}
+        self._net = net
+        self._loss = loss
+        self._on_host = on_host
+        layers = [layer for layer in net.layers if layer.is_main]
+        self._order = in_execution_order(layers)
+        self._tap_of = {layer: tap_of(layer) for layer in layers}
+        self._features = feature_tap(layers, net.program.outputs)
+        self._taps = [tap for tap in dict.fromkeys([*self._tap_of.values(), self._features]) if tap]
+        self._values = list(dict.fromkeys(tap.value for tap in self._taps))
+        self._attention = {each.scores: each for each in net.analysis.attention if each.scores}
+        self._weights = {layer.kernel_part.region: layer for layer in reversed(layers)}
         # A large weight that needs no rearranging is read where it lies, while the pass runs.
-        self._in_place = {k: x for k, x in self._weights.items() if on_host and _is_plain(x, net)}
-        self._stacks: list[Stack] = []
-        self._run = compile_for_backend(self._trace, net.program)
+        self._read_in_place = {
+            region for region, layer in self._weights.items() if on_host and _is_plain(layer, net)
+        }
+        self._run = compile_for_backend(self._both_passes, net.program)
 
-    def measure(self, leaves: list[Any], inputs: list[Any], captured: list[Any]) -> Measured:
-        results, reduced = self._run(leaves, inputs, captured), []
+    def measure(self, leaves: list[Leaf], inputs: list[Leaf], captured: list[Leaf]) -> Measured:
+        running = self._run(leaves, inputs, captured)
         with np.errstate(all="ignore"):
-            for region, layer in self._in_place.items():
-                x = _by_slice(layer, np.asarray(leaves[layer.kernel_part.leaf]))
-                stack = Stack(x.shape[1:], Watch(), {(region, "value"): len(x)})
-                reduced.append((stack, reduce_units(x, Watch())))
-            arrays, entropies, losses = jax.tree.map(np.asarray, results)
-            for stack, x in zip(self._stacks, arrays, strict=True):
-                reduced.append((stack, reduce_units(x, stack.watch) if self._on_host else x))
-            found = summarize(reduced)
+            reduced = [self._reduce_in_place(region, leaves) for region in self._read_in_place]
+            result: _Pass = jax.tree.map(np.asarray, running)
+            for stack, entries in result.stacks:
+                sums = entries if isinstance(entries, Sums) else reduce_units(entries, stack.flat)
+                reduced.append((stack, sums))
+            summaries = summarize(reduced)
 
-        def both(key: Hashable, number: int = 0) -> list[Any]:
-            return [found[key, side][number] if key else None for side in ("value", "gradient")]
+        loss, blank_loss = (None, None) if result.losses is None else result.losses.tolist()
+        return Measured(
+            net=self._net,
+            layers=[self._observed(layer, number, summaries) for layer, number in self._order],
+            inputs=[
+                summaries[position][0] for position in range(len(inputs)) if position in summaries
+            ],
+            features=summaries[self._features, "value"][0] if self._features else None,
+            feature_gradients=summaries[self._features, "gradient"][0] if self._features else None,
+            attention=self._attention_entropies(result.entropies),
+            loss=loss,
+            blank_loss=blank_loss,
+        )
 
-        layers = [
-            Observed(_name(x, i), x, *both(x.kernel_part.region, i), *both(self._taps[x], i))
-            for x, i in self._order
-        ]
-        attention = [
-            Focus(tuple(layer.name for layer in x.layers), entropy, even, x.scores.shape[x.axis])
-            for x, pairs in zip(self._attention.values(), entropies, strict=True)
-            for entropy, even in pairs.reshape(-1, 2).tolist()
-        ]
-        data = [found[key][0] for key in range(len(inputs)) if key in found]
-        features, at_features = both(self._features)
-        loss, blank = (None, None) if losses is None else losses.tolist()
-        return Measured(self._net, layers, data, features, at_features, attention, loss, blank)
+    def _reduce_in_place(self, region: Hashable, leaves: list[Leaf]) -> tuple[Stack, Sums]:
+        layer = self._weights[region]  # type: ignore[index]
+        entries = _by_slice(layer, np.asarray(leaves[layer.kernel_part.leaf]))
+        members = (((region, "value"), len(entries)),)
+        stack = Stack(shape=entries.shape[1:], flat=FlatRegions(), members=members)
+        return stack, reduce_units(entries, stack.flat)
 
-    def _trace(self, leaves: list[Array], inputs: list[Array], captured: list[Any]) -> Any:
-        taps = list(filter(None, dict.fromkeys([*self._taps.values(), self._features])))
-        values = list(dict.fromkeys(tap.value for tap in taps))
-        weights = {x.kernel_part.leaf: leaves[x.kernel_part.leaf] for x in self._net.layers}
+    def _observed(self, layer: Layer, number: int, summaries: _Summaries) -> Observed:
+        region, tap = layer.kernel_part.region, self._tap_of[layer]
+        return Observed(
+            name=f"{layer.name}:{number}" if layer.site.stacked else layer.name,
+            layer=layer,
+            weights=summaries[region, "value"][number],
+            weight_gradients=summaries[region, "gradient"][number],
+            activations=summaries[tap, "value"][number] if tap else None,
+            activation_gradients=summaries[tap, "gradient"][number] if tap else None,
+        )
 
-        def visit(value: Value, array: Array, zero: Any, state: None) -> tuple[Array, Any, None]:
-            if value in self._attention:
-                return array, _entropies(array, self._attention[value]), None
-            return array + zero, array, None  # The gradient for `zero` is that for the array.
+    def _attention_entropies(self, entropies: list[Array]) -> list[AttentionEntropy]:
+        found = []
+        for (scores, attention), pairs in zip(self._attention.items(), entropies, strict=True):
+            names = tuple(layer.name for layer in attention.queries + attention.keys)
+            keys = scores.value.shape[scores.axis]
+            for entropy, even in pairs.reshape(-1, 2).tolist():
+                found.append(AttentionEntropy(layers=names, entropy=entropy, even=even, keys=keys))
+        return found
 
-        def objective(weights: dict[int, Array], zeros: list[Array]) -> tuple[Array, Any]:
-            arguments = substitute(leaves, weights) + inputs
-            extras = dict(zip(values, zeros, strict=True))
-            run = replay(self._net.program, arguments, [*values, *self._attention], visit, extras)
-            seen = [[run.reports[x] for x in group] for group in (values, self._attention)]
-            if self._loss is None:
-                return _any_loss(run.outputs), (*seen, None)
-            blank = [jnp.full_like(x, x.mean()) for x in run.outputs]
-            losses = [self._loss(captured, outputs) for outputs in (run.outputs, blank)]
-            return losses[0], (*seen, jnp.stack(losses))
+    def _both_passes(self, leaves: list[Array], inputs: list[Array], captured: list[Leaf]) -> _Pass:
+        def objective(weights: dict[int, Array], zeros: list[Array]) -> tuple[Array, _Forward]:
+            return self._forward(substitute(leaves, weights) + inputs, zeros, captured)
 
-        zeros = [jnp.zeros((*(x.length for x in loops_of(v)), *v.shape), v.dtype) for v in values]
-        gradients, (seen, entropies, losses) = jax.grad(objective, (0, 1), True)(weights, zeros)
-        tensors: dict[Hashable, tuple[Array, Watch]] = {}
-        sides = {"value": (weights, seen), "gradient": gradients}
-        for side, (of_weights, of_values) in sides.items():
-            by_value = dict(zip(values, of_values, strict=True))
-            for region, layer in self._weights.items():
-                if side == "gradient" or region not in self._in_place:
-                    entries = as_real(layer.kernel_part.slices(of_weights))
-                    tensors[region, side] = _by_slice(layer, entries), Watch()
-            for tap in taps:
-                watch = tap.watch if side == "value" else Watch()
-                tensors[tap, side] = tap.arrange(by_value[tap.value]), watch
-        for position, x in enumerate(inputs):
-            if jnp.issubdtype(x.dtype, jnp.inexact) or x.dtype == jnp.uint8:
-                rows = x.reshape(1, len(x) if x.ndim > 1 else 1, -1)
-                tensors[position] = as_real(rows), Watch()
-        return self._stack(tensors), entropies, losses
+        weights = {leaf: leaves[leaf] for leaf, _ in self._weights}
+        zeros = [_zeros_for(value) for value in self._values]
+        gradient = jax.grad(objective, argnums=(0, 1), has_aux=True)
+        (weight_gradients, tapped_gradients), forward = gradient(weights, zeros)
 
-    def _stack(self, tensors: dict[Hashable, tuple[Array, Watch]]) -> list[Any]:
-        alike: dict[Any, dict[Hashable, Array]] = defaultdict(dict)
-        for key, (x, watch) in tensors.items():
-            alike[x.shape[1:], watch, key if x.size > _LARGEST_STACKED else None][key] = x
-        arrays, self._stacks = [], []
-        for (shape, watch, _), members in alike.items():
-            self._stacks.append(Stack(shape, watch, {key: len(x) for key, x in members.items()}))
-            x = jnp.concatenate(list(members.values()))
-            arrays.append(x if self._on_host else reduce_units(x, watch))
-        return arrays
+        tensors: dict[Hashable, _Tensor] = {}
+        for region, layer in self._weights.items():
+            if region not in self._read_in_place:
+                applied = layer.form.applied(layer.kernel_part, leaves)
+                tensors[region, "value"] = _Tensor(_by_slice(layer, real_valued(applied)))
+            gradients = layer.kernel_part.read(weight_gradients)
+            tensors[region, "gradient"] = _Tensor(_by_slice(layer, real_valued(gradients)))
+        tensors |= self._tapped_tensors(forward.tapped, "value")
+        tensors |= self._tapped_tensors(tapped_gradients, "gradient")
+        for position, array in enumerate(inputs):
+            if jnp.issubdtype(array.dtype, jnp.inexact) or array.dtype == jnp.uint8:
+                rows = len(array) if array.ndim > 1 else 1
+                tensors[position] = _Tensor(real_valued(array.reshape(1, rows, -1)))
+        return _Pass(self._stacked(tensors), entropies=forward.entropies, losses=forward.losses)
+
+    def _forward(
+        self, arguments: list[Array], zeros: list[Array], captured: list[Leaf]
+    ) -> tuple[Array, _Forward]:
+        scores_at = {scores.value: scores for scores in self._attention}
+
+        def visit(value: Value, array: Array, zero: PyTree, state: None) -> Visited:
+            entropies = _entropies(array, scores_at[value]) if value in scores_at else None
+            if zero is None:
+                return Visited(array, report=(None, entropies))
+            return Visited(array + zero, report=(array, entropies))
+
+        extras = dict(zip(self._values, zeros, strict=True))
+        run = replay(self._net.program, arguments, [*extras, *scores_at], visit, extras)
+        forward = _Forward(
+            tapped=[run.reports[value][0] for value in self._values],
+            entropies=[run.reports[scores.value][1] for scores in self._attention],
+            losses=None,
+        )
+        if self._loss is None:
+            return _any_loss(run.outputs), forward
+        loss = self._loss(captured, run.outputs)
+        blank = [jnp.full_like(output, output.mean()) for output in run.outputs]
+        return loss, forward._replace(losses=jnp.stack([loss, self._loss(captured, blank)]))
+
+    def _tapped_tensors(self, arrays: list[Array], side: _Side) -> dict[Hashable, _Tensor]:
+        by_value = dict(zip(self._values, arrays, strict=True))
+        tensors: dict[Hashable, _Tensor] = {}
+        for tap in self._taps:
+            flat = tap.flat if side == "value" else FlatRegions()
+            tensors[tap, side] = _Tensor(tap.arrange(by_value[tap.value]), flat)
+        return tensors
+
+    def _stacked(self, tensors: dict[Hashable, _Tensor]) -> list[tuple[Stack, Array | Sums]]:
+        alike: dict[Hashable, list[Hashable]] = defaultdict(list)
+        for name, (entries, flat) in tensors.items():
+            alone = name if entries.size > _LARGEST_STACKED else None
+            alike[entries.shape[1:], flat, alone].append(name)
+        stacks: list[tuple[Stack, Array | Sums]] = []
+        for names in alike.values():
+            entries = jnp.concatenate([tensors[name].entries for name in names])
+            members = tuple((name, len(tensors[name].entries)) for name in names)
+            stack = Stack(shape=entries.shape[1:], flat=tensors[names[0]].flat, members=members)
+            stacks.append((stack, entries if self._on_host else reduce_units(entries, stack.flat)))
+        return stacks
 
 
 def _is_plain(layer: Layer, net: Network) -> bool:
     leaf, view = layer.kernel_part
-    is_large = view.size > _LARGEST_STACKED
-    return is_large and view.is_plain and net.program.leaves[leaf].dtype == np.float32
+    is_as_stored = view.is_plain and layer.form == PLAIN
+    is_float32 = net.program.leaves[leaf].dtype == np.float32
+    return view.size > _LARGEST_STACKED and is_as_stored and is_float32
 
 
-def _name(layer: Layer, number: int) -> str:
-    return f"{layer.name}:{number}" if layer.site.stacked else layer.name
-
-
-def _by_slice(layer: Layer, entries: Any) -> Any:
+def _by_slice(layer: Layer, entries: Leaf) -> Leaf:
     slices = math.prod(loop.length for loop in layer.site.stacked)
     return entries.reshape(slices, -1, layer.shape[-1])
 
 
+def _zeros_for(value: Value) -> Array:
+    iterations = [loop.length for loop in loops_of(value)]
+    return jnp.zeros((*iterations, *value.shape), value.dtype)
+
+
 def _any_loss(outputs: list[Array]) -> Array:
     """Stands in for a loss: it pulls each example's outputs in a random direction."""
-    total, generator = jnp.zeros(()), np.random.default_rng(0)
-    for x in (x for x in outputs if jnp.issubdtype(x.dtype, jnp.inexact)):
-        # A short cycle of signs, so that large outputs need no large constant.
-        signs = jnp.resize(generator.choice(np.array([-1, 1], "f"), min(x.size, 4099)), x.shape)
-        total += jnp.sum(x.real * signs) * math.sqrt(x.shape[-1] if x.ndim else 1) / x.size
+    total = jnp.zeros(())
+    generator = np.random.default_rng(0)
+    for output in outputs:
+        if jnp.issubdtype(output.dtype, jnp.inexact):
+            cycle = generator.choice(np.array([-1, 1], "f"), min(output.size, _SIGN_CYCLE))
+            pull = jnp.sum(output.real * jnp.resize(cycle, output.shape))
+            total += pull * math.sqrt(output.shape[-1] if output.ndim else 1) / output.size
     return total
 
 
-def _entropies(scores: Array, attention: Attention) -> Array:
-    scores = jnp.moveaxis(as_real(jax.lax.stop_gradient(scores)), attention.axis, -1)
-    scores -= scores.max(-1, keepdims=True)
-    allowed = scores > 0.9 * _MASKED
-    scores = jnp.where(allowed, scores, _MASKED)
-    shares = jnp.exp(scores)
+def _entropies(array: Array, scores: Scores) -> Array:
+    """The softmax's mean entropy, and what even attention over the unmasked keys would have."""
+    logits = jnp.moveaxis(real_valued(jax.lax.stop_gradient(array)), scores.axis, -1)
+    logits -= logits.max(-1, keepdims=True)
+    allowed = logits > 0.9 * _MASKED
+    logits = jnp.where(allowed, logits, _MASKED)
+    shares = jnp.exp(logits)
     total = shares.sum(-1)
-    entropy = jnp.log(total) - (shares * scores).sum(-1) / total
-    return jnp.stack([entropy.mean(), jnp.log(jnp.maximum(allowed.sum(-1), 1)).mean()])
+    entropy = jnp.log(total) - (shares * logits).sum(-1) / total
+    even = jnp.log(jnp.maximum(allowed.sum(-1), 1))
+    return jnp.stack([entropy.mean(), even.mean()])

@@ -21,7 +21,7 @@ class Observed(NamedTuple):
     activation_gradients: Summary | None
 
 
-class Focus(NamedTuple):
+class AttentionEntropy(NamedTuple):
     """One attention's mean entropy, and what even attention over the unmasked keys would have."""
 
     layers: tuple[str, ...]
@@ -38,16 +38,20 @@ class Measured:
     """Of the inputs that hold real numbers."""
     features: Summary | None
     feature_gradients: Summary | None
-    attention: list[Focus]
+    attention: list[AttentionEntropy]
     loss: float | None
     blank_loss: float | None
     """The loss if all outputs were equal, which is ln(classes) for a classifier."""
 
     @functools.cached_property
+    def kernels(self) -> list[Observed]:
+        return [seen for seen in self.layers if seen.layer.is_kernel]
+
+    @functools.cached_property
     def input_readers(self) -> list[Observed]:
         """The kernels that read the first input as it is. Others are often times or masks."""
         first = self.net.program.inputs[:1] if self.inputs else []
-        return [x for x in self.layers if x.layer.is_kernel and origin(x.layer.site.input) in first]
+        return [seen for seen in self.kernels if origin(seen.layer.site.input) in first]
 
     @property
     def input_rms(self) -> float:
@@ -58,4 +62,4 @@ class Measured:
     def has_variety(self) -> bool:
         """Whether the batch holds enough different examples to judge their differences."""
         rows = self.features.rows if self.features else 0
-        return rows >= 8 and all(x.variation > 0.1 for x in self.inputs[:1])
+        return rows >= 8 and (not self.inputs or self.inputs[0].variation > 0.1)

@@ -4,25 +4,34 @@ import dataclasses
 import math
 import statistics
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
 from jax import Array, numpy as jnp
 
 from jinit.common.arguments import as_count, as_scale
-from jinit.common.tables import Tabular, table
-from jinit.diagnosis.finding import restart
+from jinit.common.tables import Section, Tabular, table
+from jinit.common.types import Argument, Function, PyTree
+from jinit.diagnosis.finding import RESTART
 from jinit.diagnosis.loss_scale import check_loss, room_to_fall
 from jinit.frameworks.trainable import Trainable
 from jinit.frameworks.trees import Flat
 from jinit.graph.convolutions import compile_for_backend
 from jinit.graph.losses import hoist_loss
 from jinit.graph.replay import evaluate
+from jinit.initializers.base import Scale
 from jinit.structure.network import Bound, Network, check_network
 
-_LOWEST_RATE, _HIGHEST_RATE = 1e-4, 3.0
-_PROGRESS, _SETBACK, _EXPLOSION = 0.02, 0.5, 4.0  # In units of the first loss's room to fall.
+if TYPE_CHECKING:
+    from optax import GradientTransformation
+
+_LOWEST_RATE = 1e-4
+_HIGHEST_RATE = 3.0
+# In units of the first loss's room to fall.
+_PROGRESS = 0.02
+_SETBACK = 0.5
+_EXPLOSION = 4.0
 
 Verdict: TypeAlias = Literal["stalled", "learning", "exploding"]
 
@@ -57,10 +66,10 @@ class RateProbe(Tabular):
     """The recommended rate, or None if the start must change first."""
     advice: str
 
-    def sections(self) -> Iterator[Any]:
+    def sections(self) -> Iterator[Section]:
         rows = (
-            (f"{x.rate:.2g}", f"{x.losses[0]:.4g}", f"{x.losses[-1]:.4g}", x.verdict)
-            for x in self.trials
+            (f"{rate:.2g}", f"{losses[0]:.4g}", f"{losses[-1]:.4g}", verdict)
+            for rate, losses, verdict in self.trials
         )
         yield table(("rate", "first loss", "last loss", "verdict"), rows)
         yield self.advice
@@ -68,13 +77,13 @@ class RateProbe(Tabular):
 
 def probe_rates(
     net: Network,
-    params: Any,
-    *inputs: Any,
-    loss: Callable[[Any], Any],
-    optimizer: Callable[[Any], Any] | None = None,
+    params: PyTree,
+    *inputs: PyTree,
+    loss: Function,
+    optimizer: Callable[[Scale], "GradientTransformation"] | None = None,
     rates: Sequence[float] | None = None,
     steps: int = 20,
-    **kwargs: Any,
+    **kwargs: Argument,
 ) -> RateProbe:
     """Take a few steps on one batch at each rate, and recommend a rate or a change of scale.
 
@@ -96,19 +105,25 @@ def probe_rates(
     import optax
 
     bound = check_network(net).bind(params, inputs, kwargs)
-    net, make, steps = bound.net, optimizer or optax.sgd, as_count("steps", steps)
+    net = bound.net
+    make = optimizer or optax.sgd
+    steps = as_count("steps", steps)
     batch = Flat.of(inputs).arrays
     if batch and batch[0].size == 0:
         raise ValueError("The batch is empty. Pass one or more real examples.")
     hoisted, captured = hoist_loss(loss, net.output_tree, net.program.outputs)
-    rates = sorted(as_scale("A rate", x) for x in (_usual_rates(net) if rates is None else rates))
+    if rates is None:
+        rates = _usual_rates(net)
+    rates = sorted(as_scale("A rate", rate) for rate in rates)
     if not rates:
         raise ValueError("rates is empty. Leave it out to try the usual ones.")
     data = jax.tree.map(jnp.asarray, _Data(bound.leaves, bound.inputs, captured))
     trainable = _in_optimizers_tree(net, make(rates[0]))
 
-    def step(weights: Any, state: Any, rate: Array, data: _Data) -> tuple[Array, Any, Any, Any]:
-        def objective(weights: Any) -> tuple[Array, list[Array]]:
+    def step(
+        weights: PyTree, state: PyTree, rate: Array, data: _Data
+    ) -> tuple[Array, PyTree, PyTree, PyTree]:
+        def objective(weights: PyTree) -> tuple[Array, list[Array]]:
             outputs = evaluate(net.program, trainable.merge(weights, data.leaves) + data.inputs)
             return hoisted(data.captured, outputs), outputs
 
@@ -146,7 +161,7 @@ def probe_rates(
     return RateProbe(trials=tuple(trials), rate=rate, advice=advice)
 
 
-def _in_optimizers_tree(net: Network, optimizer: Any) -> Trainable:
+def _in_optimizers_tree(net: Network, optimizer: "GradientTransformation") -> Trainable:
     """The trained part of the parameters, unless the optimizer's masks are for the whole tree."""
     part = Trainable(net.adapter, net.template)
     try:
@@ -173,9 +188,10 @@ def _check_finite(bound: Bound) -> None:
 
 
 def _usual_rates(net: Network) -> list[float]:
-    fan_in = statistics.median([x.fan_in for x in net.layers if x.is_kernel] or [1])
-    ladder = (float(f"{0.1 / fan_in**0.5 * 10 ** (k / 2):.2g}") for k in range(-8, 12))
-    return [_LOWEST_RATE, *(x for x in ladder if 1.5 * _LOWEST_RATE < x <= _HIGHEST_RATE)]
+    fan_in = statistics.median([layer.fan_in for layer in net.layers if layer.is_kernel] or [1])
+    centre = 0.1 / fan_in**0.5
+    ladder = [float(f"{centre * 10 ** (step / 2):.2g}") for step in range(-8, 12)]
+    return [_LOWEST_RATE, *(rate for rate in ladder if 1.5 * _LOWEST_RATE < rate <= _HIGHEST_RATE)]
 
 
 def _verdict(losses: Sequence[float], room: float) -> Verdict:
@@ -190,12 +206,11 @@ def _verdict(losses: Sequence[float], room: float) -> Verdict:
 def _recommend(trials: Sequence[Trial]) -> tuple[float | None, str]:
     verdicts = [trial.verdict for trial in trials]
     edge = verdicts.index("exploding") if "exploding" in verdicts else len(trials)
-    if learning := [x for x in trials[:edge] if x.verdict == "learning"]:
-        # The rate next to an explosion seldom survives new batches.
-        safe = (
-            learning[:-1] if learning[-1] is trials[edge - 1] and edge < len(trials) else learning
-        )
-        rate = min(safe or learning, key=lambda x: x.losses[-1]).rate
+    learning = [trial for trial in trials[:edge] if trial.verdict == "learning"]
+    if len(learning) > 1 and edge < len(trials) and learning[-1] is trials[edge - 1]:
+        learning.pop()  # The rate next to an explosion seldom survives new batches.
+    if learning:
+        rate = min(learning, key=lambda trial: trial.losses[-1]).rate
         return rate, f"Use a learning rate of about {rate:.2g}."
     cause = "large: even the lowest rate explodes" if edge == 0 else "small: no rate learns"
-    return None, f"The weights' scale is too {cause}. Change it:\n  {restart()}"
+    return None, f"The weights' scale is too {cause}. Change it:\n  {RESTART}"

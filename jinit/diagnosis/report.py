@@ -5,42 +5,28 @@ import json
 import math
 import os
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from jinit.common.files import write_new
-from jinit.common.tables import Tabular, table
+from jinit.common.tables import Section, Tabular, table
+from jinit.common.types import PyTree
 from jinit.diagnosis import exports, plots
 from jinit.diagnosis.finding import Finding
+from jinit.diagnosis.layer_report import LayerReport
 from jinit.diagnosis.statistics import Statistics
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-
-class LayerReport(NamedTuple):
-    """One layer's statistics. Slice i of a scanned stack is named `path:i`.
-
-    >>> net = jinit.trace(nn.Dense(2), x := jnp.ones((1, 4)))
-    >>> params = jinit.init(jax.random.key(0), net, jinit.ones)
-    >>> jinit.diagnose(net, params, x).layers[0].activations.mean
-    4.0
-    """
-
-    name: str
-    kind: str
-    weights: Statistics
-    weight_ratio: float | None
-    """A kernel's std over `gain(activation) / √fan_in`."""
-    weight_gradients: Statistics
-    activations: Statistics | None
-    """After the activation that follows the layer, if one does."""
-    activation_gradients: Statistics | None
-    dead: float | None
-    """The share of units that no example activates, for relu and its kin."""
-    saturated: float | None
-    """The share of activations within 0.5% of their range from a bound."""
+_HEADERS = (
+    "layer",
+    *("weight\nmean", "\nstd", "\nratio"),
+    *("activation\nmean", "\nstd", "\ndead", "\nsaturated"),
+    *("weight grad\nmean", "\nstd"),
+    *("activation grad\nmean", "\nstd"),
+)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -59,26 +45,26 @@ class Report(Tabular):
     loss: float | None
     attention_entropy: tuple[float, ...]
     """Of each attention, in nats."""
+    unexamined: tuple[str, ...] = ()
+    """What the diagnosis could not look into. The verdict says nothing about these."""
 
     @property
     def ok(self) -> bool:
         """Whether no finding is an error."""
         return all(finding.severity != "error" for finding in self.findings)
 
-    def sections(self) -> Iterator[Any]:
-        headers = [
-            "layer",
-            "weight\nmean",
-            "\nstd",
-            "\nratio",
-            "activation\nmean",
-            "\nstd",
-            "\ndead",
-        ]
-        headers += ["\nsaturated", "weight grad\nmean", "\nstd", "activation grad\nmean", "\nstd"]
-        yield table(headers, map(_row, self.layers))
-        yield from (f"\n{finding}" for finding in self.findings)
-        yield "\nok: nothing should stop training." if self.ok else "\nNot ok."
+    def sections(self) -> Iterator[Section]:
+        yield table(_HEADERS, map(_row, self.layers))
+        for finding in self.findings:
+            yield f"\n{finding}"
+        if self.unexamined:
+            yield "".join(f"\nNot examined: {sentence}." for sentence in self.unexamined)
+        if not self.ok:
+            yield "\nNot ok."
+        elif self.unexamined:
+            yield "\nok, as far as it was examined."
+        else:
+            yield "\nok: nothing should stop training."
 
     def to_json(self) -> str:
         """Everything in the report. A number that is not finite becomes null."""
@@ -91,37 +77,54 @@ class Report(Tabular):
 
     def plot(self) -> "Figure":
         """The signal and the gradients against depth."""
-        return plots.plot_depth(self)
+        return plots.plot_depth(self.layers)
 
     def plot_histograms(self) -> "Figure":
         """The histograms of weights, activations and gradients, side by side for all layers."""
-        return plots.plot_histograms(self)
+        return plots.plot_histograms(self.layers)
 
-    def log_tensorboard(self, writer: Any, step: int = 0) -> None:
+    def log_tensorboard(
+        self, writer: exports.SummaryWriter | str | os.PathLike[str], step: int = 0
+    ) -> None:
         """Log scalars, histograms and findings to a `SummaryWriter`, or to a folder."""
         exports.log_tensorboard(self, writer, step)
 
-    def log_wandb(self, run: Any, step: int | None = None) -> None:
+    def log_wandb(self, run: exports.WandbRun, step: int | None = None) -> None:
         """Log scalars, histograms and findings to the run that `wandb.init` returned."""
         exports.log_wandb(self, run, step)
 
 
-def _row(x: LayerReport) -> list[str | None]:
-    def pair(statistics: Statistics | None) -> list[str | None]:
-        return [f"{number:.2g}" for number in statistics[:2]] if statistics else [None, None]
+def _row(layer: LayerReport) -> list[str | None]:
+    return [
+        layer.name,
+        *_mean_and_std(layer.weights),
+        _cell(layer.weight_ratio, ".2f"),
+        *_mean_and_std(layer.activations),
+        _cell(layer.dead, ".0%"),
+        _cell(layer.saturated, ".0%"),
+        *_mean_and_std(layer.weight_gradients),
+        *_mean_and_std(layer.activation_gradients),
+    ]
 
-    ratio = None if x.weight_ratio is None else f"{x.weight_ratio:.2f}"
-    shares = [None if share is None else f"{share:.0%}" for share in (x.dead, x.saturated)]
-    gradients = [*pair(x.weight_gradients), *pair(x.activation_gradients)]
-    return [x.name, *pair(x.weights), ratio, *pair(x.activations), *shares, *gradients]
+
+def _mean_and_std(statistics: Statistics | None) -> list[str | None]:
+    if statistics is None:
+        return [None, None]
+    return [f"{statistics.mean:.2g}", f"{statistics.std:.2g}"]
 
 
-def _plain(value: Any) -> Any:
-    value = value._asdict() if hasattr(value, "_asdict") else value
+def _cell(number: float | None, style: str) -> str | None:
+    return None if number is None else format(number, style)
+
+
+def _plain(value: PyTree) -> PyTree:
+    """In the types that JSON has."""
+    if hasattr(value, "_asdict"):
+        value = value._asdict()
     if isinstance(value, dict):
-        return {name: _plain(x) for name, x in value.items()}
+        return {name: _plain(item) for name, item in value.items()}
     if isinstance(value, tuple):
-        return list(map(_plain, value))
+        return [_plain(item) for item in value]
     if isinstance(value, float) and not math.isfinite(value):
         return None
     return value.tolist() if isinstance(value, np.ndarray) else value

@@ -3,150 +3,205 @@
 import math
 from collections.abc import Iterator
 
-from jinit.diagnosis.finding import Finding, found, rescale, restart
+from jinit.diagnosis.finding import RESTART, Finding, Levels, finding, fix_for_scale
 from jinit.diagnosis.observations import Measured, Observed
+from jinit.diagnosis.statistics import Summary
 
-# Each pair is the level for advice, and the level for an error.
-_SMALL_SIGNAL = 0.02, 0.002
-_LARGE_SIGNAL = 10.0, 40.0
-_VARIATION_PER_LAYER = 2e-3, 1.3e-3
+_SMALL_SIGNAL = Levels(advice=0.02, error=0.002)
+_LARGE_SIGNAL = Levels(advice=10.0, error=40.0)
+_VARIATION_PER_LAYER = Levels(advice=2e-3, error=1.3e-3)
+_DEAD = Levels(advice=0.8, error=0.95)
+_SATURATED = Levels(advice=0.4, error=0.7)
+_ENTROPY = Levels(advice=0.4, error=0.15)
+_LOSS = Levels(advice=2.5, error=10.0)
 _DEEP = 40
-_DEAD = 0.8, 0.95
-_SATURATED = 0.4, 0.7
-_ENTROPY = 0.4, 0.15
-_LOSS = 2.5, 10.0
 
 
 def non_finite(measured: Measured) -> Iterator[Finding]:
-    layers, fix = measured.layers, restart()
-    if where := [x for x in layers if not math.isfinite(x.weights.rms)]:
-        what = "A weight"
-    elif where := [x for x in layers if x.activations and not math.isfinite(x.activations.rms)][:1]:
-        what = "An activation"
-        if not all(math.isfinite(x.rms) for x in measured.inputs):  # Harmless in a mask.
-            what, fix = "The input", "x = jax.numpy.nan_to_num(x, posinf=0, neginf=0)"
-    elif not math.isfinite(measured.loss or 0):
+    layers, fix = measured.layers, RESTART
+    bad_weights = [seen for seen in layers if _is_bad(seen.weights)]
+    bad_activations = [seen for seen in layers if _is_bad(seen.activations)]
+    bad_gradients = [seen for seen in layers if _is_bad(seen.weight_gradients)]
+    if bad_weights:
+        what, where = "A weight", bad_weights
+    elif bad_activations and any(map(_is_bad, measured.inputs)):  # Alone, a mask is harmless.
+        what, where = "The input", bad_activations[:1]
+        fix = "x = jax.numpy.nan_to_num(x, posinf=0, neginf=0)"
+    elif bad_activations:
+        what, where = "An activation", bad_activations[:1]
+    elif measured.loss is not None and not math.isfinite(measured.loss):
         what, where = "The loss", layers[-1:]
-    elif where := [x for x in layers if not math.isfinite(x.weight_gradients.rms)][-1:]:
-        what = "A gradient"
+    elif bad_gradients:
+        what, where = "A gradient", bad_gradients[-1:]
     else:
         return
-    yield found("non-finite", True, where, len(where), f"{what} holds NaN or infinity.", fix)
+    message = f"{what} holds NaN or infinity."
+    yield finding("non-finite", message, where=where, figure=len(where), is_error=True, fix=fix)
 
 
 def unnormalized_input(measured: Measured) -> Iterator[Finding]:
-    if not (readers := measured.input_readers):
+    if not measured.input_readers:
         return
-    (mean, std, _), rms = measured.inputs[0].statistics, measured.input_rms
+    mean, std, _ = measured.inputs[0].statistics
+    rms = measured.input_rms
     if not 0.03 < rms < 5 or abs(mean) > 3 * std > 0:
-        message = f"The input has mean {mean:.3g} and std {std:.3g}, but starts assume 0 and 1."
-        fix = "x = (x - x.mean()) / x.std()" if std else "x = ...  # A batch of real data."
-        yield found("unnormalized-input", rms == 0, readers, rms, message, fix)
+        yield finding(
+            "unnormalized-input",
+            f"The input has mean {mean:.3g} and std {std:.3g}, but starts assume 0 and 1.",
+            where=measured.input_readers,
+            figure=rms,
+            is_error=rms == 0,
+            fix="x = (x - x.mean()) / x.std()" if std else "x = ...  # A batch of real data.",
+        )
 
 
 def exploding_signal(measured: Measured) -> Iterator[Finding]:
     if measured.features is None:
         return
-    sizes, scale = _sizes(measured), max(1.0, measured.input_rms)
+    sizes = _hidden_sizes(measured)
+    scale = max(1.0, measured.input_rms)
     final = measured.features.rms
     if not math.isfinite(final):  # An overflow, if large values came first.
         final = max((rms for _, rms in sizes if math.isfinite(rms)), default=0.0)
-    if final > scale * _LARGE_SIGNAL[0]:
-        where = [x for x, rms in sizes if not rms <= scale * _LARGE_SIGNAL[0]] or measured.layers
-        message = f"The signal grows to an rms of {final:.2g}{_rate(measured, final)}."
-        is_error = final > scale * _LARGE_SIGNAL[1]
-        yield found("exploding-signal", is_error, where, final, message, rescale(measured))
+    limit = scale * _LARGE_SIGNAL.advice
+    if final > limit:
+        yield finding(
+            "exploding-signal",
+            f"The signal grows to an rms of {final:.2g}{_growth_per_layer(measured, final)}.",
+            where=[seen for seen, rms in sizes if rms > limit or math.isnan(rms)]
+            or measured.layers,
+            figure=final,
+            is_error=final > scale * _LARGE_SIGNAL.error,
+            fix=fix_for_scale(measured),
+        )
 
 
 def vanishing_signal(measured: Measured) -> Iterator[Finding]:
-    if (features := measured.features) is None:
+    features = measured.features
+    if features is None:
         return
     scale = min(1.0, measured.input_rms)
-    trunk = [(x, rms) for x, rms in _sizes(measured) if not x.layer.branch_depth]
-    small = [(x, rms) for x, rms in trunk if rms < scale * _SMALL_SIGNAL[0]]
+    limit = scale * _SMALL_SIGNAL.advice
+    trunk = [(seen, rms) for seen, rms in _hidden_sizes(measured) if not seen.layer.branch_depth]
     # A signal that is exactly zero has underflowed only if it was tiny first.
-    final = features.rms or min((rms for _, rms in small if 0 < rms < 1e-10), default=math.inf)
-    if final < scale * _SMALL_SIGNAL[0]:
-        message = f"The signal shrinks to an rms of {final:.2g}{_rate(measured, final)}."
-        where, is_error = [x for x, _ in small] or measured.layers, final < scale * _SMALL_SIGNAL[1]
-        yield found("vanishing-signal", is_error, where, final, message, rescale(measured))
+    tiny = [rms for _, rms in trunk if 0 < rms < min(limit, 1e-10)]
+    final = features.rms or min(tiny, default=math.inf)
+    if final < limit:
+        yield finding(
+            "vanishing-signal",
+            f"The signal shrinks to an rms of {final:.2g}{_growth_per_layer(measured, final)}.",
+            where=[seen for seen, rms in trunk if rms < limit] or measured.layers,
+            figure=final,
+            is_error=final < scale * _SMALL_SIGNAL.error,
+            fix=fix_for_scale(measured),
+        )
     elif features.rms:
         yield from _collapse(measured, features.variation)
 
 
 def _collapse(measured: Measured, share: float) -> Iterator[Finding]:
     """A very deep plain network can keep the signal's size and lose what tells examples apart."""
-    depth, outputs = max(x.layer.depth for x in measured.layers), measured.layers[-1].activations
+    depth = max(seen.layer.depth for seen in measured.layers)
     if depth <= _DEEP or measured.net.branches or not measured.has_variety:
         return
+    outputs = measured.layers[-1].activations
     if outputs and outputs.variation > 0.3:
         return  # The head cancels the common part, as it does in the mirrored start.
     # With still less difference, the gradient has vanished too, and is reported as the cause.
-    if 1e-4 < share < depth * _VARIATION_PER_LAYER[0]:
-        message = f"After {depth} layers, examples differ by only {share:.1%} of the signal."
-        is_error = share < depth * _VARIATION_PER_LAYER[1]
-        yield found("vanishing-signal", is_error, measured.layers, share, message, restart())
+    if 1e-4 < share < depth * _VARIATION_PER_LAYER.advice:
+        yield finding(
+            "vanishing-signal",
+            f"After {depth} layers, examples differ by only {share:.1%} of the signal.",
+            where=measured.layers,
+            figure=share,
+            is_error=share < depth * _VARIATION_PER_LAYER.error,
+        )
 
 
 def dead_units(measured: Measured) -> Iterator[Finding]:
     """About half of a deep relu layer's units are silent on any one batch, and it still trains."""
     dead: dict[str, float] = {}
-    is_error = False
-    for x in measured.layers:
-        if x.activations is None or x.activations.dead is None or not x.layer.is_kernel:
+    for seen in measured.kernels:
+        if seen.activations is None or seen.activations.dead is None:
             continue
-        share, units = x.activations.dead, len(x.activations.unit_means)
+        share = seen.activations.dead
+        units = len(seen.activations.unit_means)
         by_chance = 0.5 + 2 / math.sqrt(units)  # Four standard errors above a half.
-        on_trunk = not x.layer.branch_depth
-        if x.weights.rms and (share > max(_DEAD[0], by_chance) or (share == 1 and on_trunk)):
-            dead[x.name], is_error = share, is_error or share > _DEAD[1]
-        if on_trunk and not x.activations.rms:
+        on_trunk = not seen.layer.branch_depth
+        is_too_many = share > max(_DEAD.advice, by_chance) or (share == 1 and on_trunk)
+        if seen.weights.rms and is_too_many:
+            dead[seen.name] = max(share, dead.get(seen.name, 0))
+        if on_trunk and not seen.activations.rms:
             break  # Later layers are silent only because this one is.
     if dead:
         share = max(dead.values())
         message = f"Up to {share:.0%} of a layer's units are active for no example in the batch."
-        yield found("dead-units", is_error, dead, share, message, restart())
+        yield finding("dead-units", message, where=dead, figure=share, is_error=share > _DEAD.error)
 
 
 def saturated(measured: Measured) -> Iterator[Finding]:
-    shares = {
-        x.name: x.activations.saturated
-        for x in measured.layers
-        if x.activations and x.activations.saturated is not None and x.layer.role != "head"
-    }
-    if flat := {name: share for name, share in shares.items() if share > _SATURATED[0]}:
-        share = max(flat.values())
-        message = f"Up to {share:.0%} of a layer's activations lie where their slope is near zero."
-        yield found("saturated", share > _SATURATED[1], flat, share, message, restart())
+    shares = {}
+    for seen in measured.layers:
+        share = seen.activations.saturated if seen.activations else None
+        if share is not None and share > _SATURATED.advice and seen.layer.role != "head":
+            shares[seen.name] = share
+    if shares:
+        share = max(shares.values())
+        yield finding(
+            "saturated",
+            f"Up to {share:.0%} of a layer's activations lie where their slope is near zero.",
+            where=shares,
+            figure=share,
+            is_error=share > _SATURATED.error,
+        )
 
 
 def attention_saturated(measured: Measured) -> Iterator[Finding]:
-    # Scores so far apart that all but one look masked leave an even entropy of 0 too.
-    shares = [(x, x.entropy / x.even if x.even else 0.0) for x in measured.attention if x.keys > 1]
-    if sharp := [(x, share) for x, share in shares if share < _ENTROPY[0]]:
-        share = min(share for _, share in sharp)
-        message = f"The softmax has {share:.0%} of the entropy that even attention would have."
-        where = [name for x, _ in sharp for name in x.layers]
-        yield found("attention-saturated", share < _ENTROPY[1], where, share, message, restart())
+    shares: list[float] = []
+    where: list[str] = []
+    for attention in measured.attention:
+        # Scores so far apart that all but one look masked leave an even entropy of 0 too.
+        share = attention.entropy / attention.even if attention.even else 0.0
+        if attention.keys > 1 and share < _ENTROPY.advice:
+            shares.append(share)
+            where += attention.layers
+    if shares:
+        yield finding(
+            "attention-saturated",
+            f"The softmax has {min(shares):.0%} of the entropy that even attention would have.",
+            where=where,
+            figure=min(shares),
+            is_error=min(shares) < _ENTROPY.error,
+        )
 
 
 def initial_loss(measured: Measured) -> Iterator[Finding]:
     loss, blank = measured.loss, measured.blank_loss
-    # A blank loss near zero says only that the targets are small.
-    if loss is not None and blank is not None and loss > _LOSS[0] * max(blank, 1):
-        message = f"The loss is {loss:.3g}, but outputs that say nothing would get {blank:.3g}."
-        heads = [x for x in measured.layers if x.layer.role == "head"] or measured.layers[-1:]
-        is_error = loss > _LOSS[1] * max(blank, 1)
-        yield found("initial-loss", is_error, heads, loss, message, restart())
+    if loss is None or blank is None:
+        return
+    expected = max(blank, 1)  # A blank loss near zero says only that the targets are small.
+    if loss > _LOSS.advice * expected:
+        heads = [seen for seen in measured.layers if seen.layer.role == "head"]
+        yield finding(
+            "initial-loss",
+            f"The loss is {loss:.3g}, but outputs that say nothing would get {blank:.3g}.",
+            where=heads or measured.layers[-1:],
+            figure=loss,
+            is_error=loss > _LOSS.error * expected,
+        )
 
 
-def _sizes(measured: Measured) -> list[tuple[Observed, float]]:
-    hidden = (x for x in measured.layers if x.layer.role != "head")
-    return [(x, x.activations.rms) for x in hidden if x.activations]
+def _is_bad(summary: Summary | None) -> bool:
+    return summary is not None and not math.isfinite(summary.rms)
 
 
-def _rate(measured: Measured, final: float) -> str:
-    depth = max((x.layer.depth for x, _ in _sizes(measured)), default=0)
+def _hidden_sizes(measured: Measured) -> list[tuple[Observed, float]]:
+    hidden = [seen for seen in measured.layers if seen.layer.role not in ("head", "adapter")]
+    return [(seen, seen.activations.rms) for seen in hidden if seen.activations]
+
+
+def _growth_per_layer(measured: Measured, final: float) -> str:
+    depth = max((seen.layer.depth for seen, _ in _hidden_sizes(measured)), default=0)
     if depth < 3 or not measured.input_rms:
         return ""
     factor = (final / measured.input_rms) ** (2 / depth)

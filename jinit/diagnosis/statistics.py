@@ -1,14 +1,20 @@
 """Reduce tensors to a few numbers. Tensors of one shape are reduced together."""
 
+import dataclasses
 import functools
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import jax
 import numpy as np
 
-_SAMPLE, _BINS = 1024, 32
+from jinit.common.types import Leaf
+
+_SAMPLE = 1024
+_BINS = 32
+_GOLDEN_RATIO = 0.6180339887
 _CACHED = 2**16  # Entries that NumPy can pass over several times without leaving the cache.
 
 
@@ -36,37 +42,39 @@ class Statistics(NamedTuple):
         return math.hypot(self.mean, self.std)
 
 
-class Watch(NamedTuple):
-    """How an activation can stop passing gradients."""
+class FlatRegions(NamedTuple):
+    """Where an activation passes no gradient: at zero if it rectifies, and beyond its bounds."""
 
     rectifies: bool = False
-    flat_below: float = -math.inf
-    flat_above: float = math.inf
+    below: float = -math.inf
+    above: float = math.inf
 
     @property
     def is_bounded(self) -> bool:
-        return self.flat_below > -math.inf or self.flat_above < math.inf
+        return self.below > -math.inf or self.above < math.inf
 
 
-class Stack(NamedTuple):
-    """Tensors that are reduced together."""
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Stack:
+    """Tensors that are reduced together. A jitted function can return it beside their entries."""
 
     shape: tuple[int, ...]
     """Each one's rows and units."""
-    watch: Watch
-    members: dict[Hashable, int]
+    flat: FlatRegions
+    members: tuple[tuple[Hashable, int], ...]
     """Their names, and how many slices each has."""
 
 
 class Sums(NamedTuple):
     """For each tensor and unit. The sums are of differences from `first`, to keep their digits."""
 
-    first: Any
-    linear: Any
-    square: Any
-    firing: Any
-    saturated: Any
-    sample: Any
+    first: Leaf
+    linear: Leaf
+    square: Leaf
+    firing: Leaf
+    saturated: Leaf
+    sample: Leaf
 
 
 class Summary(NamedTuple):
@@ -90,56 +98,70 @@ class Summary(NamedTuple):
         return self.size // len(self.unit_means)
 
 
-def reduce_units(x: Any, watch: Watch) -> Sums:
+def reduce_units(entries: Leaf, flat: FlatRegions) -> Sums:
     """Reduce `[tensor, row, unit]` over its rows, in NumPy or in JAX."""
-    xp, (count, rows, units) = x.__array_namespace__(), x.shape
+    xp = entries.__array_namespace__()
+    count, rows, units = entries.shape
     step = max(8, _CACHED // (count * units)) if xp is np else rows
-    first = x[:, 0] + 0
+    first = entries[:, 0] + 0  # A copy, which keeps no large array alive.
     linear = square = firing = saturated = xp.zeros((count, units), float)
     for start in range(0, rows, step):
-        block = x[:, start : start + step]
+        block = entries[:, start : start + step]
         shifted = block - first[:, None]
         if xp is np:  # Its einsum makes no temporary array; JAX's would be a slow product.
-            pair = np.einsum("nru->nu", shifted), np.einsum("nru,nru->nu", shifted, shifted)
+            linear = linear + np.einsum("nru->nu", shifted)
+            square = square + np.einsum("nru,nru->nu", shifted, shifted)
         else:
-            pair = shifted.sum(1), (shifted**2).sum(1)
-        linear, square = linear + pair[0], square + pair[1]
-        if watch.rectifies:
+            linear = linear + shifted.sum(1)
+            square = square + (shifted**2).sum(1)
+        if flat.rectifies:
             firing = xp.maximum(firing, block.max(1))
-        if watch.is_bounded:
-            saturated = saturated + ((block < watch.flat_below) | (block > watch.flat_above)).sum(1)
-    sample = x.reshape(count, -1)[:, _spread(rows * units)]
-    return Sums(first, linear, square, firing, saturated, sample)
+        if flat.is_bounded:
+            saturated = saturated + ((block < flat.below) | (block > flat.above)).sum(1)
+    sample = entries.reshape(count, -1)[:, _spread(rows * units)]
+    return Sums(
+        first=first, linear=linear, square=square, firing=firing, saturated=saturated, sample=sample
+    )
 
 
 def summarize(reduced: Iterable[tuple[Stack, Sums]]) -> dict[Hashable, list[Summary]]:
     """One summary for each slice of each tensor."""
-    alike, found = defaultdict(list), dict[Hashable, list[Summary]]()
+    alike: dict[Hashable, list[tuple[Stack, Sums]]] = defaultdict(list)
     for stack, sums in reduced:
-        alike[stack.shape, stack.watch].append((stack.members, sums))
-    for ((rows, _), watch), pairs in alike.items():
-        members, parts = zip(*pairs, strict=True)
-        summaries = _summaries(Sums(*map(np.concatenate, zip(*parts, strict=True))), rows, watch)
-        for each in members:
-            found |= {name: [next(summaries) for _ in range(n)] for name, n in each.items()}
+        alike[stack.shape, stack.flat].append((stack, sums))
+    found = {}
+    for group in alike.values():
+        stacks, parts = zip(*group, strict=True)
+        together = Sums(*map(np.concatenate, zip(*parts, strict=True)))
+        summaries = _summaries(together, rows=stacks[0].shape[0], flat=stacks[0].flat)
+        for stack in stacks:
+            for name, slices in stack.members:
+                found[name] = [next(summaries) for _ in range(slices)]
     return found
 
 
-def _summaries(sums: Sums, rows: int, watch: Watch) -> Iterator[Summary]:
-    count, units = sums.first.shape
+def _summaries(sums: Sums, rows: int, flat: FlatRegions) -> Iterator[Summary]:
     offsets = np.asarray(sums.linear, float) / rows
     unit_means = sums.first + offsets
     within = np.maximum(sums.square / rows - offsets**2, 0).mean(1)
-    means, variances = unit_means.mean(1), within + unit_means.var(1)
-    variation = within / np.maximum(variances + means**2, 1e-300)
-    nothing = [None] * count
-    dead = (sums.firing <= 0).mean(1).tolist() if watch.rectifies else nothing
-    saturated = (sums.saturated.mean(1) / rows).tolist() if watch.is_bounded else nothing
+    means = unit_means.mean(1)
+    variances = within + unit_means.var(1)
+    variations = (within / np.maximum(variances + means**2, 1e-300)).tolist()
+    dead = (sums.firing <= 0).mean(1).tolist() if flat.rectifies else None
+    saturated = (sums.saturated.mean(1) / rows).tolist() if flat.is_bounded else None
     statistics = map(
         Statistics, means.tolist(), np.sqrt(variances).tolist(), _histograms(sums.sample)
     )
-    rest = variation.tolist(), dead, saturated, unit_means, sums.sample
-    return map(Summary, statistics, [rows * units] * count, *rest)
+    for tensor, own in enumerate(statistics):
+        yield Summary(
+            statistics=own,
+            size=rows * unit_means.shape[1],
+            variation=variations[tensor],
+            dead=dead[tensor] if dead else None,
+            saturated=saturated[tensor] if saturated else None,
+            unit_means=unit_means[tensor],
+            sample=sums.sample[tensor],
+        )
 
 
 @functools.cache
@@ -148,16 +170,19 @@ def _spread(size: int) -> np.ndarray:
     if size <= _SAMPLE:
         return np.arange(size)
     places = np.arange(_SAMPLE)
-    return ((places + places * 0.6180339887 % 1) * (size / _SAMPLE)).astype(np.intp)
+    return ((places + places * _GOLDEN_RATIO % 1) * (size / _SAMPLE)).astype(np.intp)
 
 
 def _histograms(samples: np.ndarray) -> Iterator[Histogram]:
     finite = np.isfinite(samples)
-    samples = samples if (whole := finite.all()) else np.where(finite, samples, 0)
+    all_finite = finite.all()
+    if not all_finite:
+        samples = np.where(finite, samples, 0)
     low, high = samples.min(1).astype(float), samples.max(1).astype(float)
     margin = np.where(low == high, np.where(low == 0, 1, np.abs(low)) / 100, 0)
     low, high = low - margin, high + margin
     bins = ((samples - low[:, None]) * ((_BINS - 1e-6) / (high - low))[:, None]).astype(np.intp)
     bins += _BINS * np.arange(len(samples))[:, None]
-    counts = np.bincount(bins.ravel() if whole else bins[finite], minlength=_BINS * len(samples))
+    counted = bins.ravel() if all_finite else bins[finite]
+    counts = np.bincount(counted, minlength=_BINS * len(samples))
     return map(Histogram, counts.reshape(-1, _BINS), low.tolist(), high.tolist())

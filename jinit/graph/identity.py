@@ -21,6 +21,7 @@ import numpy as np
 from jinit.common.arrays import as_numbers
 from jinit.graph import jaxprs
 from jinit.graph.jaxprs import Equation, Jaxpr
+from jinit.graph.primitives import CALLS, CUSTOM_DERIVATIVES
 
 # A call's name and what it rematerializes change no value.
 _LABELS_OF_CALLS = frozenset({"name", "policy"})
@@ -98,12 +99,12 @@ class _Reader:
         primitive = equation.primitive.name
         if not equation.outvars:  # It only prints or logs.
             return
-        if primitive in jaxprs.CUSTOM_DERIVATIVES:
+        if primitive in CUSTOM_DERIVATIVES:
             yield self.digest(jaxprs.called_by(equation))
             yield self._derivative(equation)
             return
         for name, value in sorted(equation.params.items()):
-            is_label = primitive in jaxprs.CALLS and name in _LABELS_OF_CALLS
+            is_label = primitive in CALLS and name in _LABELS_OF_CALLS
             is_key_type = primitive.startswith("random_") and name == "impl"  # The dtype says it.
             if not (is_label or is_key_type):
                 yield f"{name}={self._parameter(value)}"

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jinit.graph import jaxprs
+from jinit.graph.flattening import flatten
 from jinit.graph.program import Op
 from jinit.graph.replay import evaluate
 from jinit.initializers import threefry
@@ -19,7 +19,7 @@ def rewrite(function: Callable[..., Any], replace: Callable[[Op], Replacement | 
 
     def rewritten(*arguments: Any) -> Any:
         jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
-        program = jaxprs.flatten(jaxpr, 0)
+        program = flatten(jaxpr, leaves=0)
         for op in program.ops:
             op.run = replace(op) or op.run
         outputs = evaluate(program, jax.tree.leaves(arguments))

@@ -1,31 +1,47 @@
 """Where the entries of a rearranged array came from.
 
 Reshapes, transposes, broadcasts and slices of an array are all strided views of it, as in NumPy.
-Here one axis may be made of several strides, so that no reshape needs a copy.
+Here one axis may be made of several runs, so that no reshape needs a copy.
+
+>>> right_half = View.of((2, 4)).slice(axis=1, start=2, stop=4)
+>>> right_half.read(jnp.arange(8)).tolist()
+[[2, 3], [6, 7]]
 """
 
 import dataclasses
 import itertools
 import math
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, TypeAlias
 
 import numpy as np
 from jax import Array, lax
 
-from jinit.graph.program import COPIES, RESHAPES, Op
+from jinit.graph.primitives import Effect
+from jinit.graph.program import Op, Value
 
 
-class Factor(NamedTuple):
+class Run(NamedTuple):
+    """`size` entries that lie `stride` apart. A broadcast has a stride of 0."""
+
     size: int
     stride: int
 
 
-Axis = tuple[Factor, ...]
+Axis: TypeAlias = tuple[Run, ...]
+"""Its runs, from major to minor. An axis of length 1 has none."""
 
 
 class NotAView(Exception):
     """The rearrangement cannot be described by strides."""
+
+
+class Box(NamedTuple):
+    """A shape for the base in which a view is one box, and that box's corner and shape."""
+
+    grid: list[int]
+    corner: list[int]
+    shape: list[int]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,136 +55,194 @@ class View:
     @classmethod
     def of(cls, shape: Sequence[int]) -> Self:
         """All of an array, as it is."""
-        strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
-        axes = (() if n == 1 else (Factor(n, s),) for n, s in zip(shape, strides, strict=True))
-        return cls(math.prod(shape), 0, tuple(axes))
+        axes: list[Axis] = []
+        stride = 1
+        for size in reversed(shape):
+            axes.append(() if size == 1 else (Run(size, stride),))
+            stride *= size
+        return cls(total=stride, offset=0, axes=tuple(reversed(axes)))
 
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple(map(extent, self.axes))
 
     @property
-    def factors(self) -> Axis:
-        return sum(self.axes, ())
+    def runs(self) -> Axis:
+        return joined(self.axes)
 
     @property
     def size(self) -> int:
         """The number of distinct entries."""
-        return extent(real(self.factors))
+        return extent(distinct(self.runs))
+
+    @property
+    def varying_axes(self) -> list[int]:
+        """The axes along which the entries differ."""
+        return [number for number, axis in enumerate(self.axes) if distinct(axis)]
 
     @property
     def region(self) -> tuple[int, Axis]:
         """Equal for views of the same entries, however they are arranged."""
-        return self.offset, _merged(sorted(real(self.factors), key=lambda f: -f.stride))
+        return self.offset, _merged(_in_base_order(distinct(self.runs)))
 
     @property
     def is_plain(self) -> bool:
         """Whether it is all of the base, in the base's own order."""
-        return _merged(self.factors) == (Factor(self.total, 1),)
+        return _merged(self.runs) == (Run(self.total, 1),)
 
     def with_axes(self, axes: Iterable[Axis]) -> "View":
-        return View(self.total, self.offset, tuple(axes))
+        return View(total=self.total, offset=self.offset, axes=tuple(axes))
 
     def reshape(self, shape: Sequence[int]) -> "View":
-        remaining, axes = list(_merged(self.factors))[::-1], []
+        remaining = list(reversed(_merged(self.runs)))
+        axes = []
         for size in shape:
             axis = []
             while size > 1:
-                factor = remaining.pop()
-                taken = min(size, factor.size)
-                if size % taken or factor.size % taken:
+                run = remaining.pop()
+                taken = min(size, run.size)
+                if size % taken or run.size % taken:
                     raise NotAView
-                if (left := factor.size // taken) > 1:
-                    remaining.append(Factor(left, factor.stride))
-                axis.append(Factor(taken, factor.stride * left))
+                left = run.size // taken
+                if left > 1:
+                    remaining.append(Run(left, run.stride))
+                axis.append(Run(taken, run.stride * left))
                 size //= taken
             axes.append(tuple(axis))
         return self.with_axes(axes)
 
     def slice(self, axis: int, start: int, stop: int, step: int = 1) -> "View":
-        factors = _merged(self.axes[axis])
-        if (start, stop, step) == (0, extent(factors), 1):
+        runs = _merged(self.axes[axis])
+        if (start, stop, step) == (0, extent(runs), 1):
             return self
-        major, minor = factors[0], factors[1:]
+        if stop <= start:
+            raise NotAView
+        major, minor = runs[0], runs[1:]
         unit = extent(minor)
-        if start % unit or stop % unit or (minor and step > 1) or stop <= start:
+        if start % unit or stop % unit or (minor and step > 1):
             raise NotAView
         size = len(range(start // unit, stop // unit, step))
-        kept = (Factor(size, major.stride * step), *minor) if size > 1 else minor
+        kept = (Run(size, major.stride * step), *minor) if size > 1 else minor
         axes = (*self.axes[:axis], kept, *self.axes[axis + 1 :])
-        return View(self.total, self.offset + start // unit * major.stride, axes)
+        return View(total=self.total, offset=self.offset + start // unit * major.stride, axes=axes)
 
-    def through(self, op: Op) -> list["View"]:
-        """The views that the op's outputs are, if this is its operand."""
-        name, params, shape = op.name, op.params, op.output.shape
-        if name in COPIES:
-            return [self]
-        if (name in RESHAPES and params.get("dimensions") is None) or name == "squeeze":
-            return [self.reshape(shape)]
+    def broadcast(self, shape: Sequence[int], kept: Iterable[int]) -> "View":
+        """As `lax.broadcast_in_dim`: the view's own axes go to the places in `kept`."""
+        own = dict(zip(kept, self.axes, strict=True))
+        axes = []
+        for place, size in enumerate(shape):
+            repeated = (Run(size, 0),) if size > 1 else ()
+            axes.append(own.get(place) or repeated)
+        return self.with_axes(axes)
+
+    def output_of(self, op: Op, output: Value) -> "View":
+        """The view that this output of the op is, if this is its operand.
+
+        A pointwise op counts as leaving each entry in its place.
+        """
+        name, params, shape = op.name, op.params, output.shape
+        if op.effect is Effect.COPY:
+            return self
+        if op.effect is Effect.POINTWISE:
+            return self.broadcast(shape, kept=range(len(self.axes)))
+        if name == "squeeze" or (name == "reshape" and params["dimensions"] is None):
+            return self.reshape(shape)
         if name == "transpose":
-            return [self.with_axes(self.axes[axis] for axis in params["permutation"])]
+            return self.with_axes(self.axes[axis] for axis in params["permutation"])
         if name == "broadcast_in_dim":
-            kept = dict(zip(params["broadcast_dimensions"], self.axes, strict=True))
-            repeated = [(Factor(size, 0),) if size > 1 else () for size in shape]
-            return [self.with_axes(kept.get(axis) or repeated[axis] for axis in range(len(shape)))]
+            return self.broadcast(shape, kept=params["broadcast_dimensions"])
+        if name == "tile":
+            return self._tiled(params["reps"])
         if name == "slice":
-            view, steps = self, params["strides"] or [1] * len(shape)
-            bounds = zip(params["start_indices"], params["limit_indices"], steps, strict=True)
-            for axis, bound in enumerate(bounds):
-                view = view.slice(axis, *map(int, bound))
-            return [view]
+            return self._sliced(op)
         if name in ("split", "unstack"):
-            sizes = map(int, params.get("sizes", [1] * len(op.outputs)))
-            edges = itertools.pairwise(itertools.accumulate(sizes, initial=0))
-            parts = (self.slice(params["axis"], *edge) for edge in edges)
-            return [part.reshape(out.shape) for part, out in zip(parts, op.outputs, strict=True)]
+            return self._split(op, output)
         raise NotAView
 
     def write(self, base: Array | None, values: Array) -> Array:
         """The base with `values` in this view's place. A view of everything needs no base."""
-        factors = real(self.factors)
-        order = sorted(range(len(factors)), key=lambda i: -factors[i].stride)
-        values = values.reshape([factor.size for factor in factors]).transpose(order)
+        sizes = [run.size for run in distinct(self.runs)]
+        values = values.reshape(sizes).transpose(self._base_order())
         if base is None or self.size == self.total:
             return values
-        grid, start, sizes = self.box()
-        return lax.dynamic_update_slice(base.reshape(grid), values.reshape(sizes), start)
+        box = self.box()
+        return lax.dynamic_update_slice(
+            base.reshape(box.grid), values.reshape(box.shape), box.corner
+        )
 
     def read(self, base: Array) -> Array:
-        """The distinct entries of the base that this view shows, one axis for each factor."""
-        grid, start, sizes = self.box()
-        factors = real(self.factors)
-        order = sorted(range(len(factors)), key=lambda i: -factors[i].stride)
-        box = lax.slice(base.reshape(grid), start, np.add(start, sizes).tolist())
-        return box.reshape(sizes[1:-1]).transpose(np.argsort(order).tolist())
+        """The distinct entries of the base that this view shows, one axis for each run."""
+        box = self.box()
+        limits = np.add(box.corner, box.shape).tolist()
+        entries = lax.slice(base.reshape(box.grid), box.corner, limits)
+        return entries.reshape(box.shape[1:-1]).transpose(np.argsort(self._base_order()).tolist())
 
-    def box(self) -> tuple[list[int], list[int], list[int]]:
-        """A shape for the base in which the view is one box, and that box's corner and size."""
-        factors = sorted(real(self.factors), key=lambda f: -f.stride)
-        pairs = list(itertools.pairwise([self.total, *(factor.stride for factor in factors), 1]))
-        if any(outer % inner for outer, inner in pairs):
-            raise NotAView
-        grid = [1, *(outer // inner for outer, inner in pairs)]
-        start = [int(index) for index in np.unravel_index(self.offset, grid)]
-        sizes = [1, *(factor.size for factor in factors), 1]
-        if any(a + n > limit for a, n, limit in zip(start, sizes, grid, strict=True)):
-            raise NotAView
-        return grid, start, sizes
+    def box(self) -> Box:
+        """Raises `NotAView` if the view cannot be read and written as one."""
+        runs = _in_base_order(distinct(self.runs))
+        grid = [1]
+        for outer, inner in itertools.pairwise([self.total, *(run.stride for run in runs), 1]):
+            if outer % inner:
+                raise NotAView
+            grid.append(outer // inner)
+        corner = [int(index) for index in np.unravel_index(self.offset, grid)]
+        shape = [1, *(run.size for run in runs), 1]
+        for start, size, limit in zip(corner, shape, grid, strict=True):
+            if start + size > limit:
+                raise NotAView
+        return Box(grid=grid, corner=corner, shape=shape)
+
+    def _base_order(self) -> list[int]:
+        runs = distinct(self.runs)
+        return sorted(range(len(runs)), key=lambda position: -runs[position].stride)
+
+    def _tiled(self, repeats: Sequence[int]) -> "View":
+        axes = []
+        for count, axis in zip(repeats, self.axes, strict=True):
+            axes.append((Run(count, 0), *axis) if count > 1 else axis)
+        return self.with_axes(axes)
+
+    def _sliced(self, op: Op) -> "View":
+        starts, stops = op.params["start_indices"], op.params["limit_indices"]
+        steps = op.params["strides"] or [1] * len(starts)
+        view = self
+        for axis, (start, stop, step) in enumerate(zip(starts, stops, steps, strict=True)):
+            view = view.slice(axis, int(start), int(stop), int(step))
+        return view
+
+    def _split(self, op: Op, output: Value) -> "View":
+        position = output.index - op.output.index
+        if op.name == "unstack":
+            start, size = position, 1
+        else:
+            sizes = op.params["sizes"]
+            start, size = int(sum(sizes[:position])), int(sizes[position])
+        return self.slice(op.params["axis"], start, start + size).reshape(output.shape)
 
 
-def extent(factors: Iterable[Factor]) -> int:
-    return math.prod(factor.size for factor in factors)
+def extent(runs: Iterable[Run]) -> int:
+    return math.prod([run.size for run in runs])
 
 
-def real(factors: Iterable[Factor]) -> Axis:
-    """The factors that are not broadcasts."""
-    return tuple(factor for factor in factors if factor.stride)
+def joined(axes: Iterable[Axis]) -> Axis:
+    """Several axes as one."""
+    return tuple(itertools.chain.from_iterable(axes))
 
 
-def _merged(factors: Iterable[Factor]) -> Axis:
-    merged: list[Factor] = []
-    for factor in factors:
-        if merged and merged[-1].stride == factor.size * factor.stride:
-            factor = Factor(merged.pop().size * factor.size, factor.stride)
-        merged.append(factor)
+def distinct(runs: Iterable[Run]) -> Axis:
+    """The runs that are not broadcasts."""
+    return tuple([run for run in runs if run.stride])
+
+
+def _in_base_order(runs: Iterable[Run]) -> list[Run]:
+    return sorted(runs, key=lambda run: -run.stride)
+
+
+def _merged(runs: Iterable[Run]) -> Axis:
+    merged: list[Run] = []
+    for run in runs:
+        if merged and merged[-1].stride == run.size * run.stride:
+            merged[-1] = Run(merged[-1].size * run.size, run.stride)
+        else:
+            merged.append(run)
     return tuple(merged)

@@ -70,6 +70,7 @@ class Initializer(abc.ABC):
     _: dataclasses.KW_ONLY
     dtype: DTypeLike | None = None
     spelling: str = dataclasses.field(default="", compare=False)
+    is_in_blocks: bool = dataclasses.field(default=False, compare=False)
 
     is_random: ClassVar[bool] = True
     allows_integers: ClassVar[bool] = False
@@ -112,6 +113,20 @@ class Initializer(abc.ABC):
     def rearranged(self, arrange: Callable[[Any], Array]) -> Self:
         """This initializer, with `arrange` applied to any mask that is laid out like the leaf."""
         return self
+
+    def in_blocks(self) -> Self:
+        """The same weights, from one compiled block whatever their shape.
+
+        For a whole model, compiling for each small shape costs more than the wasted entries do.
+        """
+        if not self.is_random:
+            return self
+        wrapped: dict[str, Any] = {
+            name: value.in_blocks()
+            for name, value in vars(self).items()
+            if isinstance(value, Initializer) and not name.startswith("_")
+        }
+        return dataclasses.replace(self, is_in_blocks=True, **wrapped)
 
     @property
     def needs_layout(self) -> bool:

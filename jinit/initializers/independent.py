@@ -31,7 +31,7 @@ class Independent(Initializer):
         check_broadcasts("The scale", distribution.scale, shape)
         check_broadcasts("The mean", distribution.shift, shape)
         check_fits(distribution.scale, dtype, self)
-        return sample(distribution, key, shape, dtype)
+        return sample(distribution, key, shape, dtype, in_blocks=self.is_in_blocks)
 
     def moments(self, shape: Shape) -> Moments:
         return self.distribution(shape).moments()

@@ -1,10 +1,8 @@
 """Fill an array from a distribution, with the values that `jax.random` gives for the key."""
 
-import contextlib
-import contextvars
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import jax
 import numpy as np
@@ -18,23 +16,15 @@ from jinit.initializers.precision import round_to, working_dtype
 
 _BLOCK = 2**18  # Stays in cache, and divides 2**32 so that no block carries into the high word.
 # Below this size, making a whole block costs more than JAX does.
-_smallest_blockwise = contextvars.ContextVar("smallest_blockwise", default=2**16)
+_SMALLEST_BLOCKWISE = 2**16
 
 
-@contextlib.contextmanager
-def one_program_for_all_shapes() -> Iterator[None]:
-    """For a whole model, where compiling for each small shape costs more than wasted blocks."""
-    token = _smallest_blockwise.set(0)
-    try:
-        yield
-    finally:
-        _smallest_blockwise.reset(token)
-
-
-def sample(distribution: Distribution, key: Array, shape: Shape, dtype: np.dtype) -> Array:
-    """Draw independent weights."""
+def sample(
+    distribution: Distribution, key: Array, shape: Shape, dtype: np.dtype, in_blocks: bool = False
+) -> Array:
+    """Draw independent weights. `in_blocks` lets small shapes share the large ones' program."""
     if (
-        math.prod(shape) >= _smallest_blockwise.get()
+        (in_blocks or math.prod(shape) >= _SMALLEST_BLOCKWISE)
         and all(isinstance(x, float) for x in jax.tree.leaves(distribution))
         and threefry.is_counter_based(key)
         and runs_on_host(key)

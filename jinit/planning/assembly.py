@@ -10,8 +10,7 @@ from jax import Array, numpy as jnp
 
 from jinit.graph.views import View
 from jinit.initializers.base import Initializer, Moments, Shape
-from jinit.planning.plans import Assignment
-from jinit.recipes.wrappers import for_view
+from jinit.planning.plans import Assignment, for_view
 from jinit.structure.overlaps import covers_leaf
 
 
@@ -35,18 +34,23 @@ class Assembled(Initializer):
 
 def leaf_initializer(assignments: Sequence[Assignment]) -> Initializer:
     """One initializer for all assignments of a leaf. Earlier ones win where they overlap."""
-    drawn = [(x.part.view, x.initializer) for x in assignments if x.initializer is not None]
-    views, initializers = zip(*drawn, strict=True)
+    views, initializers = [], []
+    for assignment in assignments:
+        if assignment.initializer is not None:
+            views.append(assignment.part.view)
+            initializers.append(assignment.initializer.in_blocks())
     first = initializers[0]
-    if covers(assignments) and not first.needs_layout and all(x == first for x in initializers):
+    is_uniform = all(initializer == first for initializer in initializers)
+    if is_uniform and not first.needs_layout and covers(assignments):
         return first
-    return Assembled(views, initializers)
+    return Assembled(views=tuple(views), initializers=tuple(initializers))
 
 
 def covers(assignments: Sequence[Assignment]) -> bool:
     """Whether the assignments leave nothing of their leaf as it was."""
-    drawn = [x.part for x in assignments if x.initializer is not None]
-    return len(drawn) == len(assignments) and covers_leaf(drawn)
+    if any(assignment.initializer is None for assignment in assignments):
+        return False
+    return covers_leaf([assignment.part for assignment in assignments])
 
 
 def keep_rest(assignments: Sequence[Assignment], drawn: Array, old: Array) -> Array:

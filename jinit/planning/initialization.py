@@ -2,17 +2,17 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import jax
 from jax import Array
 
 from jinit.common.arguments import as_key
-from jinit.common.arrays import own_copy
+from jinit.common.arrays import own_copy, shape_of
+from jinit.common.types import Leaf, PyTree
 from jinit.frameworks.given import check_value
 from jinit.frameworks.trees import Flat
-from jinit.initializers.sampling import one_program_for_all_shapes
 from jinit.planning.assembly import covers, keep_rest, leaf_initializer
+from jinit.planning.gains import keeps_some_gains, normalized_forms, with_gains
 from jinit.planning.keys import key_for, uncommit
 from jinit.planning.own_values import own_values
 from jinit.planning.plans import Assignment, Plan, make_plan
@@ -26,9 +26,9 @@ def init(
     net: Network,
     recipe: RecipeLike | None = None,
     *,
-    params: Any = None,
-    shardings: Any = None,
-) -> Any:
+    params: PyTree = None,
+    shardings: PyTree = None,
+) -> PyTree:
     """Parameters for a traced model, in the form that its own init gives.
 
     A leaf's weights depend only on the key, its path and its initializer. The result shares no
@@ -56,17 +56,19 @@ def init(
 
 
 def carry_out(
-    key: Array, net: Network, planned: Plan, known: Mapping[str, Any], shardings: Any = None
-) -> Any:
+    key: Array, net: Network, planned: Plan, known: Mapping[str, Leaf], shardings: PyTree = None
+) -> PyTree:
     """The parameters of an up-to-date network, from its plan and the values that it has."""
     key, keys_device = uncommit(as_key(key))
     paths, arrays = net.template.paths, net.template.arrays
     places = leaf_shardings(net, known, shardings)
+    gain_paths = [path for path in paths if normalized_forms(planned[path])]
     unclaimed = {path for path in paths if not covers(planned[path])}
+    unclaimed.update(path for path in gain_paths if keeps_some_gains(planned, path))
     lacking = [i for i, path in enumerate(paths) if path in unclaimed and path not in known]
     made = own_values(key, net, lacking, [on_mesh(place) for place in places])
 
-    leaves = []
+    leaves: list[Leaf] = []
     for path, wanted, place in zip(paths, arrays, places, strict=True):
         place = keys_device if place is None else place
         kept = made.get(path)
@@ -76,7 +78,15 @@ def carry_out(
             kept = own_copy(known[path], None if keeps_own_sharding else place)
         leaf = _make_leaf(key, path, planned[path], wanted, kept, place)
         leaves.append(jax.device_put(leaf, place) if _is_one_device(place) else leaf)
+    if gain_paths:
+        changed = with_gains(key, planned, leaves)
+        leaves = [_put_like(new, old) for new, old in zip(changed, leaves, strict=True)]
     return net.template.rebuild(leaves)
+
+
+def _put_like(new: Array, old: Array) -> Array:
+    sharding = shape_of(old).sharding
+    return new if new is old or sharding is None else jax.device_put(new, sharding)
 
 
 def _make_leaf(
@@ -91,18 +101,18 @@ def _make_leaf(
     for assignment in assignments:
         if assignment.initializer is None:
             warnings.warn(
-                f"{path} was not reset: {assignment.reason}. "
-                f"To reset both uses, pass path={path!r}.",
+                f"{path} was not reset: {assignment.reason}. To reset it, pass path={path!r}.",
                 stacklevel=4,
             )
     if not any(assignment.initializer for assignment in assignments):
+        return kept
+    if kept is not None and normalized_forms(assignments):  # `with_gains` changes what it must.
         return kept
     initializer = leaf_initializer(assignments)
     own_key = key_for(key, path) if initializer.is_random else key
     if _is_one_device(place):
         own_key = jax.device_put(own_key, place)
-    with one_program_for_all_shapes():
-        drawn = initializer(own_key, wanted.shape, wanted.dtype, on_mesh(place))
+    drawn = initializer(own_key, wanted.shape, wanted.dtype, on_mesh(place))
     return drawn if kept is None else keep_rest(assignments, drawn, kept)
 
 

@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -10,6 +9,7 @@ from jax import Array, NamedSharding, P, numpy as jnp
 
 from jinit.common.arguments import default_key_impl
 from jinit.common.arrays import is_typed_key
+from jinit.common.types import Function
 from jinit.frameworks.adapters import is_nnx_module
 from jinit.frameworks.trees import Flat
 from jinit.graph import jaxprs
@@ -30,7 +30,7 @@ def own_values(
         return {}
     paths, arrays = net.template.paths, net.template.arrays
     if net.own_init is None:
-        constants = _nnx_constants(net)
+        constants = _nnx_constants(net) | _running_statistics(net)
     else:
         constants = jaxprs.constant_outputs(net.own_init)
 
@@ -62,6 +62,11 @@ def new_keys(key: Array, like: jax.ShapeDtypeStruct) -> Array:
     return jax.random.wrap_key_data(jax.random.bits(key, shape, jnp.uint32), dtype=like.dtype)
 
 
+def _running_statistics(net: Network) -> dict[int, int]:
+    starts = {"running mean": 0, "running variance": 1}
+    return {leaf: starts[state] for leaf, state in net.reading.state.items() if state in starts}
+
+
 def _nnx_constants(net: Network) -> dict[int, int]:
     """How NNX starts its own state. An abstract module has forgotten that."""
     model = net.call.model
@@ -78,16 +83,18 @@ def _nnx_constants(net: Network) -> dict[int, int]:
     return {i: by_path[path] for i, path in enumerate(net.template.paths) if path in by_path}
 
 
-def _run_own_init(key: Array, net: Network, drawn: list[int], places: list[Any]) -> Sequence[Array]:
-    def compile_init() -> Any:
+def _run_own_init(
+    key: Array, net: Network, drawn: list[int], places: list[NamedSharding | P | None]
+) -> Sequence[Array]:
+    def compile_init() -> Function:
         function = rewrite(jaxprs.only_outputs(net.own_init, drawn), fused_bits)
         return jax.jit(function, out_shardings=places)
 
     compiled = net.cache.get(("own init", *drawn, *places), compile_init)
-    inputs = [
-        jnp.zeros(x.shape, x.dtype) if isinstance(x, jax.ShapeDtypeStruct) else x
-        for x in Flat.of((net.call.inputs, net.call.kwargs)).arrays
-    ]
+    inputs = []
+    for array in Flat.of((net.call.inputs, net.call.kwargs)).arrays:
+        is_abstract = isinstance(array, jax.ShapeDtypeStruct)
+        inputs.append(jnp.zeros(array.shape, array.dtype) if is_abstract else array)
     return compiled(_as_default_key(key), *inputs)
 
 

@@ -3,16 +3,20 @@
 import dataclasses
 import math
 from collections.abc import Collection, Iterator, Mapping
-from typing import Any
 
-from jinit.common.tables import Tabular, table
+from jax import Array, numpy as jnp
+
+from jinit.common.tables import Section, Tabular, table
+from jinit.common.types import Leaf, PyTree
 from jinit.frameworks.trees import Flat
+from jinit.graph.views import View
 from jinit.initializers.base import Initializer, Scale, Shape
+from jinit.planning.storing import to_store
 from jinit.recipes.automatic import auto
 from jinit.recipes.base import RecipeLike, opinions_of
-from jinit.recipes.wrappers import for_view
-from jinit.structure.layer import Part, part_name
 from jinit.structure.network import Network, check_network
+from jinit.structure.overlaps import covers_leaf
+from jinit.structure.parts import Part, Region, part_name
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,8 +38,8 @@ class Assignment:
     @property
     def shape(self) -> Shape:
         """The shape in which the initializer draws."""
-        as_stored = self.is_whole and not (self.initializer and self.initializer.needs_layout)
-        return self.leaf_shape if as_stored else self.part.view.shape
+        needs_layout = self.initializer is not None and self.initializer.needs_layout
+        return self.leaf_shape if self.is_whole and not needs_layout else self.part.view.shape
 
     @property
     def variance(self) -> Scale:
@@ -57,11 +61,19 @@ class Plan(Tabular, Mapping[str, list[Assignment]]):
     unplaced: dict[str, str]
     given: frozenset[str]
     """The leaves that were passed as `params`."""
+    unexamined: tuple[str, ...]
+    """What the trace did not understand, so that the recipe could not allow for it."""
+    obstacles: dict[str, str]
+    """Why recipes leave some leaves alone."""
 
     @property
     def kept(self) -> list[str]:
         """The leaves that keep their value, or else get the model's own initializer."""
-        return [path for path, found in self.items() if not any(x.initializer for x in found)]
+        return [
+            path
+            for path, assignments in self.items()
+            if not any(assignment.initializer for assignment in assignments)
+        ]
 
     def __getitem__(self, path: str) -> list[Assignment]:
         return self.assignments[path]
@@ -72,19 +84,25 @@ class Plan(Tabular, Mapping[str, list[Assignment]]):
     def __len__(self) -> int:
         return len(self.assignments)
 
-    def sections(self) -> Iterator[Any]:
+    def sections(self) -> Iterator[Section]:
         rows: list[tuple[object, ...]] = []
-        for path, found in self.items():
-            for x in found:
-                ties = ", ".join(dict.fromkeys(x.ties))
-                rows.append((x.name, x.leaf_shape, x.initializer or "kept", x.reason, ties))
-            if not found:
-                reason = self.unplaced.get(path, "no rule claims it")
-                rows.append((path, None, "kept", "given" if path in self.given else reason, None))
+        for path, assignments in self.items():
+            for each in assignments:
+                gets = each.initializer or "kept"
+                rows.append((each.name, each.leaf_shape, gets, each.reason, ", ".join(each.ties)))
+            if not assignments:
+                rows.append((path, None, "kept", self._why_kept(path), None))
         yield table(("leaf", "shape", "gets", "why", "tied to"), rows)
+        for sentence in self.unexamined:
+            yield f"Not examined: {sentence}."
+
+    def _why_kept(self, path: str) -> str:
+        if path in self.given:
+            return "given"
+        return self.obstacles.get(path, "no rule claims it")
 
 
-def plan(net: Network, recipe: RecipeLike | None = None, *, params: Any = None) -> Plan:
+def plan(net: Network, recipe: RecipeLike | None = None, *, params: PyTree = None) -> Plan:
     """What `jinit.init` would give each leaf for the same arguments, and why. Print it.
 
     >>> net = jinit.trace(nn.Dense(2), jnp.ones((1, 4)))
@@ -99,20 +117,73 @@ def make_plan(net: Network, recipe: RecipeLike | None, given: Collection[str]) -
     """The plan for an up-to-date network. Only a recipe that the user chose resets given leaves."""
     paths, arrays = net.template.paths, net.template.arrays
     protected = set(given) if recipe is None else set()
-    assignments: dict[str, list[Assignment]] = {path: [] for path in paths}
+    claims = {path: _Claims() for path in paths}
     for opinion in opinions_of(auto() if recipe is None else recipe, net):
-        part, layer = opinion.part, opinion.layer
-        path = paths[part.leaf]
-        earlier = assignments[path]
-        if path in protected or any(x.is_whole or x.part.region == part.region for x in earlier):
-            continue
-        assignment = Assignment(
-            name=path if layer is None else part_name(path, layer.block, layer.piece),
-            initializer=opinion.initializer,
-            reason=opinion.reason,
-            ties=layer.ties if layer and opinion.is_kernel else (),
-            part=part,
-            leaf_shape=arrays[part.leaf].shape,
-        )
-        earlier.append(assignment)
-    return Plan(assignments=assignments, unplaced=net.unplaced, given=frozenset(given))
+        layer = opinion.layer
+        for part, initializer, reason in to_store(opinion):
+            path = paths[part.leaf]
+            if path in protected or not claims[path].is_open(part):
+                continue
+            is_own = layer is not None and part == opinion.part
+            is_weight = layer is not None and part == layer.kernel_part
+            assignment = Assignment(
+                name=part_name(path, layer.block, layer.piece) if layer and is_own else path,
+                initializer=initializer,
+                reason=reason,
+                ties=layer.ties if layer and is_weight else (),
+                part=part,
+                leaf_shape=arrays[part.leaf].shape,
+            )
+            claims[path].add(assignment)
+    return Plan(
+        assignments={path: each.assignments for path, each in claims.items()},
+        unplaced=net.unplaced,
+        given=frozenset(given),
+        unexamined=net.unexamined,
+        obstacles=_obstacles(net),
+    )
+
+
+def for_view(initializer: Initializer, view: View, leaf_shape: Shape) -> Initializer:
+    """The initializer, to draw this view of a leaf in the view's own shape."""
+
+    def arrange(mask: Leaf) -> Array:
+        return view.read(jnp.broadcast_to(mask, leaf_shape)).reshape(view.shape)
+
+    return initializer.rearranged(arrange)
+
+
+class _Claims:
+    """The assignments of one leaf so far."""
+
+    def __init__(self) -> None:
+        self.assignments: list[Assignment] = []
+        self._regions: set[Region] = set()
+        self._entries = 0
+        self._is_covered = False
+
+    def is_open(self, part: Part) -> bool:
+        return not self._is_covered and part.region not in self._regions
+
+    def add(self, assignment: Assignment) -> None:
+        view = assignment.part.view
+        self.assignments.append(assignment)
+        self._regions.add(assignment.part.region)
+        self._entries += view.size
+        if assignment.is_whole:
+            self._is_covered = True
+        elif self._entries == view.total:
+            self._is_covered = covers_leaf([each.part for each in self.assignments])
+
+
+def _obstacles(net: Network) -> dict[str, str]:
+    reasons = {}
+    for layer in net.layers:
+        if layer.form.obstacle:
+            reasons[layer.path] = layer.form.obstacle
+        elif not layer.is_main:
+            what = layer.role.replace("_", " ") + " table" if layer.role else layer.kind
+            reasons[layer.path] = f"a {what} keeps the model's own start"
+    for leaf, state in net.reading.state.items():
+        reasons[net.template.paths[leaf]] = f"is state: {state}"
+    return reasons | net.unplaced

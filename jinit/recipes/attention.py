@@ -7,10 +7,10 @@ from jinit.initializers.scaling import xavier_uniform
 from jinit.recipes.base import (
     Factor,
     Opinion,
+    check_fits,
     kernels,
     of_kind,
     recipe,
-    require,
     weights,
     with_role,
 )
@@ -29,12 +29,13 @@ def transformer(
     >>> round(jinit.plan(net, jinit.recipes.transformer())["params/key/kernel"][0].variance, 4)
     0.0625
     """
-    scoring = require(with_role(net, "query", "key"), "recipes.transformer()", "attention")
+    scoring = with_role(net, "query", "key")
+    check_fits(scoring, "recipes.transformer()", "attention")
     yield from weights(scoring, xavier_uniform(gain=query_key_gain), "keeps the softmax soft")
     yield from weights(with_role(net, "value"), xavier_uniform(gain=value_gain), "a value")
-    untied = [layer for layer in kernels(net) if "embedding" not in layer.ties]
+    untied = [layer for layer in kernels(net) if "embedding" not in layer.tied_kinds]
     yield from weights(untied, xavier_uniform(), "an ordinary kernel")
-    yield from neutral(net)
+    yield from neutral().opinions(net)
 
 
 @recipe
@@ -45,20 +46,23 @@ def nlp(net: Network, stddev: Factor = 0.02) -> Iterator[Opinion]:
     >>> jinit.plan(net, jinit.recipes.nlp())["params/embedding"][0].initializer
     normal(0.02)
     """
-    embeddings, scoring = of_kind(net, "embedding"), with_role(net, "query", "key")
-    require(embeddings + scoring, "recipes.nlp()", "embedding or attention")
+    embeddings = of_kind(net, "embedding")
+    scoring = with_role(net, "query", "key")
+    check_fits(embeddings + scoring, "recipes.nlp()", "embedding or attention")
     yield from weights(embeddings, normal(stddev), "an embedding")
     for layer in scoring:
         gain = (layer.head_size or layer.fan_out) ** -0.5
         yield from weights([layer], xavier_uniform(gain=gain), "keeps the softmax soft")
     yield from weights(with_role(net, "head"), xavier_uniform(gain=0.1), "the head")
     yield from weights(kernels(net), xavier_uniform(), "an ordinary kernel")
-    yield from neutral(net)
+    yield from neutral().opinions(net)
 
 
 @recipe
 def gpt2(net: Network, stddev: Factor = 0.02) -> Iterator[Opinion]:
     """Normal with this std, and `stddev / √L` for the last kernel of each of L residual branches.
+
+    From Radford et al. 2019, "Language Models are Unsupervised Multitask Learners", section 2.3.
 
     >>> net = jinit.trace(lambda w, x: x + x @ w, jnp.ones(2), params=jnp.eye(2))
     >>> jinit.plan(net, jinit.recipes.gpt2())[""][0].initializer
@@ -68,7 +72,6 @@ def gpt2(net: Network, stddev: Factor = 0.02) -> Iterator[Opinion]:
     last = [layer for layer in kernels(net) if layer.ends_branch]
     count = net.branches
     yield from weights(last, normal(stddev / count**0.5), f"ends one of {count} branches")
-    yield from weights(
-        of_kind(net, "embedding", "dense", "conv"), normal(stddev), "one std for all"
-    )
-    yield from neutral(net)
+    others = of_kind(net, "embedding", "dense", "conv")
+    yield from weights(others, normal(stddev), "one std for all")
+    yield from neutral().opinions(net)

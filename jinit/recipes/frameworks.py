@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 from jinit.initializers.base import Initializer
-from jinit.initializers.constants import ones, zeros
+from jinit.initializers.constants import constant, ones, zeros
 from jinit.initializers.independent import normal, uniform
 from jinit.initializers.orthogonal import orthogonal
 from jinit.initializers.scaling import classic_uniform, xavier_uniform
@@ -16,82 +16,72 @@ from jinit.structure.network import Network
 
 @recipe
 def pytorch(net: Network) -> Iterator[Opinion]:
-    """What `torch.nn`'s Linear, Conv, Embedding, MultiheadAttention and recurrent layers start as.
+    """How `torch.nn` starts Linear, Conv, Embedding, PReLU, attention and recurrent layers.
 
     >>> net = jinit.trace(nn.Dense(2), jnp.ones((1, 4)))
     >>> jinit.plan(net, jinit.recipes.pytorch())["params/bias"][0].initializer
     classic_uniform(fan_in=4)
     """
-    cells = _cells(net)
-
-    def default(layer: Layer) -> Initializer:
-        *window, inputs, outputs = layer.shape
-        if layer in cells:
-            return classic_uniform(fan_in=outputs)
-        channels = outputs // layer.groups if layer.transposed else inputs
-        return classic_uniform(fan_in=math.prod(window) * channels if window else layer.fan_in)
-
     yield from weights(of_kind(net, "embedding"), normal(1.0), "Embedding")
+    yield from weights(of_kind(net, "slope"), constant(0.25), "PReLU")
     projections = with_role(net, "query", "key", "value")
-    for attention in _by_attention(projections):
-        # They are one matrix in PyTorch, unless keys or values have a width of their own.
-        packed = 3 if len({layer.fan_in for layer in attention}) == 1 else 1
-        for layer in attention:
-            choice = xavier_uniform(fan_out=packed * layer.fan_out)
-            yield from weights([layer], choice, "MultiheadAttention")
+    packed = _packed_projections(net)
+    for layer in projections:
+        fan_out = 3 * layer.fan_out if layer in packed else layer.fan_out
+        yield from weights([layer], xavier_uniform(fan_out=fan_out), "MultiheadAttention")
     yield from biases(projections + with_role(net, "attention_output"), zeros, "MultiheadAttention")
-    yield from weights(kernels(net), default, "PyTorch's default")
-    yield from biases(kernels(net), default, "PyTorch's default")
-    yield from neutral(net)
+    yield from weights(kernels(net), _pytorch_default, "PyTorch's default")
+    yield from biases(kernels(net), _pytorch_default, "PyTorch's default")
+    yield from neutral().opinions(net)
 
 
 @recipe
 def keras(net: Network) -> Iterator[Opinion]:
-    """What Keras's Dense, Conv, Embedding, MultiHeadAttention and recurrent layers start as.
+    """How Keras starts Dense, Conv, Embedding, PReLU, attention and recurrent layers.
 
     >>> net = jinit.trace(nn.Dense(2), jnp.ones((1, 4)))
     >>> jinit.plan(net, jinit.recipes.keras())["params/kernel"][0].initializer
     xavier_uniform(fan_in=4, fan_out=2)
     """
-    cells = _cells(net)
-
-    def default(layer: Layer) -> Initializer:
-        *window, inputs, outputs = layer.shape
-        gates = cells.get(layer, 1)  # Keras draws all gates as one matrix.
-        if layer.role == "recurrent":
-            return orthogonal(gates**-0.5)
-        taps = math.prod(window)
-        return xavier_uniform(fan_in=taps * inputs, fan_out=taps * outputs * gates)
-
     yield from weights(of_kind(net, "embedding"), uniform(minval=-0.05, maxval=0.05), "Embedding")
-    yield from weights(kernels(net), default, "Keras's default")
-    forget = {x.site.activated: x for x in cells if cells[x] == 4 and x.bias and _gates_state(x)}
-    yield from biases(forget.values(), ones, "an LSTM's forget gate")
-    yield from neutral(net)
+    yield from weights(of_kind(net, "slope"), zeros, "PReLU")
+    yield from weights(kernels(net), _keras_default, "Keras's default")
+    forget_gates = {  # If a gate has two biases, only one of them gets the 1.
+        layer.cell: layer
+        for layer in kernels(net)
+        if layer.cell and layer.cell.is_forget_gate and layer.bias
+    }
+    yield from biases(forget_gates.values(), ones, "an LSTM's forget gate")
+    yield from neutral().opinions(net)
 
 
-def _cells(net: Network) -> dict[Layer, int]:
-    """The input and recurrent kernels of each recurrent cell, with the cell's number of gates."""
-    recurrent, cells = with_role(net, "recurrent"), {}
-    for layer in recurrent:
-        gates = {x.kernel_part.region for x in recurrent if x.site.op.loops == layer.site.op.loops}
-        for other in kernels(net):
-            same_gate = other.site.activated and other.site.activated is layer.site.activated
-            if other is layer or same_gate:
-                cells[other] = len(gates)
-    return cells
+def _packed_projections(net: Network) -> set[Layer]:
+    """They are one matrix in PyTorch, unless keys or values have a width of their own."""
+    packed = set()
+    for attention in net.analysis.attention:
+        projections = attention.queries + attention.keys + attention.values
+        if len({layer.fan_in for layer in projections}) == 1:
+            packed.update(projections)
+    return packed
 
 
-def _gates_state(layer: Layer) -> bool:
-    readers = layer.site.activated.consumers if layer.site.activated else []
-    return any(x.made_by == "carry_in" for op in readers for x in op.inputs)
+def _pytorch_default(layer: Layer) -> Initializer:
+    *window, inputs, outputs = layer.shape
+    if layer.cell:
+        return classic_uniform(fan_in=outputs)
+    if not window:
+        return classic_uniform(fan_in=layer.fan_in)
+    channels = outputs // layer.groups if layer.transposed else inputs
+    return classic_uniform(fan_in=math.prod(window) * channels)
 
 
-def _by_attention(projections: list[Layer]) -> Iterator[list[Layer]]:
-    group: list[Layer] = []
-    for layer in projections:
-        if any(other.role == layer.role for other in group):
-            yield group
-            group = []
-        group.append(layer)
-    yield group
+def _keras_default(layer: Layer) -> Initializer:
+    *window, inputs, outputs = layer.shape
+    taps = math.prod(window)
+    gates = layer.cell.gates if layer.cell else 1  # Keras draws all gates as one matrix.
+    if layer.role == "recurrent":
+        rows = taps * inputs
+        return orthogonal((max(rows, gates * outputs) / max(rows, outputs)) ** -0.5)
+    if layer.groups > 1 and inputs == 1:  # It stores a depthwise kernel as (channels, multiplier).
+        inputs, outputs = layer.groups, outputs // layer.groups
+    return xavier_uniform(fan_in=taps * inputs, fan_out=taps * outputs * gates)

@@ -8,22 +8,23 @@ from jinit.initializers.scaling import he_normal
 from jinit.recipes.base import (
     Factor,
     Opinion,
+    check_fits,
     kernels,
-    leaves,
     of_kind,
     recipe,
-    require,
     weights,
     with_role,
 )
 from jinit.recipes.textbook import by_activation, neutral
-from jinit.structure.analysis import ADDED
 from jinit.structure.layer import Layer
 from jinit.structure.network import Network
 
 
 def closers(net: Network, who: str) -> list[Layer]:
-    return require([x for x in net.layers if x.closes_residual], who, "residual branch")
+    """The last weight, scale or gate of each residual branch. A model without any is refused."""
+    layers = [layer for layer in net.layers if layer.closes_residual]
+    check_fits(layers, who, "residual branch")
+    return layers
 
 
 @recipe
@@ -31,7 +32,7 @@ def zero_residual(net: Network, scale: Factor = 0.0) -> Iterator[Opinion]:
     """He, with each branch's closer times `scale`. 0.1 is the soft form.
 
     The closer is the last norm's scale where there is one, because a zero kernel before a norm
-    blows up its gradient.
+    blows up its gradient. From Goyal et al. 2017, arxiv.org/abs/1706.02677.
 
     >>> net = jinit.trace(lambda w, x: x + x @ w, jnp.ones(2), params=jnp.eye(2))
     >>> bool(jnp.any(jinit.init(jax.random.key(0), net, jinit.recipes.zero_residual())))
@@ -46,12 +47,14 @@ def zero_residual(net: Network, scale: Factor = 0.0) -> Iterator[Opinion]:
         choice = he_normal(gain=scale) if layer.is_kernel else constant(scale)
         yield from weights([layer], choice, "closes a residual branch")
     yield from weights(kernels(net), he_normal(), "an ordinary kernel")
-    yield from neutral(net)
+    yield from neutral().opinions(net)
 
 
 @recipe
 def rezero(net: Network) -> Iterator[Opinion]:
-    """The gate at the end of each branch is 0; the rest is `by_activation` (Bachlechner et al.).
+    """The gate at the end of each branch is 0; the rest is `by_activation`.
+
+    From Bachlechner et al. 2020, arxiv.org/abs/2003.04887.
 
     >>> params = {"w": jnp.eye(2), "g": jnp.ones(())}
     >>> net = jinit.trace(lambda p, x: x + p["g"] * (x @ p["w"]), jnp.ones(2), params=params)
@@ -59,7 +62,8 @@ def rezero(net: Network) -> Iterator[Opinion]:
     0.0
     """
     gates = closers(net, "recipes.rezero()")
-    if ungated := [layer.path for layer in gates if layer.kind != "scale"]:
+    ungated = [layer.path for layer in gates if layer.kind != "scale"]
+    if ungated:
         raise ValueError(
             f"recipes.rezero() does not fit: the branch that ends in {ungated[0]} has no gate. "
             "Multiply each branch by a scalar parameter, or use recipes.zero_residual()."
@@ -70,7 +74,7 @@ def rezero(net: Network) -> Iterator[Opinion]:
 
 @recipe
 def fixup(net: Network) -> Iterator[Opinion]:
-    """For residual networks without normalization (Zhang et al. 2019).
+    """For residual networks without normalization (Zhang et al. 2019, arxiv.org/abs/1901.09321).
 
     Each branch's last kernel and the head are 0. Its other kernels are He times `L^(-1/(2m-2))`,
     for L branches of m layers. Scalar multipliers are 1 and scalar biases 0; the paper's code
@@ -81,21 +85,23 @@ def fixup(net: Network) -> Iterator[Opinion]:
     False
     """
     closers(net, "recipes.fixup()")
-    if normalized := [x.path for x in kernels(net) if x.ends_branch and x.norm]:
+    last = [layer for layer in kernels(net) if layer.ends_branch]
+    normalized = [layer.path for layer in last if layer.norm]
+    if normalized:
         raise ValueError(
             f"recipes.fixup() does not fit: it would zero {normalized[0]}, whose gradient the norm "
             "after it then blows up. Use recipes.zero_residual()."
         )
-    yield from weights([x for x in kernels(net) if x.ends_branch], zeros, "ends a residual branch")
-    yield from weights([x for x in with_role(net, "head") if not x.ties], zeros, "the head")
-    count = net.branches
+    yield from weights(last, zeros, "ends a residual branch")
+    untied_heads = [layer for layer in with_role(net, "head") if not layer.ties]
+    yield from weights(untied_heads, zeros, "the head")
     for layer in kernels(net):
-        if (m := layer.branch_depth) > 1:
-            reason = f"inside one of {count} branches of {m} layers"
-            yield from weights([layer], he_normal(gain=count ** (-1 / (2 * m - 2))), reason)
+        if layer.branch_depth > 1:
+            factor = net.branches ** (-1 / (2 * layer.branch_depth - 2))
+            reason = f"inside one of {net.branches} branches of {layer.branch_depth} layers"
+            yield from weights([layer], he_normal(gain=factor), reason)
     yield from weights(kernels(net), he_normal(), "outside the branches")
     yield from weights(of_kind(net, "scale"), ones, "a multiplier starts at 1")
-    shapes = zip(net.template.paths, net.template.arrays, strict=True)
-    scalars = [p for p, x in shapes if net.unplaced.get(p) == ADDED and math.prod(x.shape) == 1]
-    yield from leaves(net, scalars, zeros, "a scalar bias starts at 0")
-    yield from neutral(net)
+    scalars = [layer for layer in of_kind(net, "bias") if math.prod(layer.shape) == 1]
+    yield from weights(scalars, zeros, "a scalar bias starts at 0")
+    yield from neutral().opinions(net)

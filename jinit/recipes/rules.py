@@ -1,40 +1,81 @@
 """Users' own rules."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Annotated, Any, TypeAlias, get_args
+from typing import Annotated, NamedTuple, TypeAlias, get_args
 
 from jinit.common.arguments import check_choice
 from jinit.frameworks import paths
-from jinit.initializers.constants import zeros
-from jinit.recipes.base import (
-    Choice,
-    Opinion,
-    biases,
-    check_choosable,
-    is_initializer,
-    leaves,
-    recipe,
-    weights,
-)
-from jinit.structure.layer import KERNELS, Kind, Layer, Role
+from jinit.frameworks.foreign import is_initializer
+from jinit.recipes.base import Choice, Opinion, biases, check_choosable, leaves, recipe, weights
+from jinit.structure.kinds import KERNELS, MAIN_KINDS, Kind, Role
+from jinit.structure.layer import Layer
 from jinit.structure.network import Network
 
 Names: TypeAlias = str | Sequence[str] | None
 
 
-def listed(names: Names) -> Sequence[str]:
+class Selection(NamedTuple):
+    """Conditions on layers. `rule` describes them."""
+
+    path: Names = None
+    kind: Names = None
+    role: Names = None
+    where: Callable[[Layer], bool] | None = None
+
+    @property
+    def kinds(self) -> Sequence[str]:
+        if self.kind:
+            return _listed(self.kind)
+        if self.where:
+            return MAIN_KINDS
+        kinds = (*KERNELS, "embedding") if self.path else KERNELS
+        if not _TABLE_ROLES.isdisjoint(_listed(self.role)):
+            return (*KERNELS, "embedding", "table")
+        return kinds
+
+    def named_leaves(self, net: Network) -> set[str]:
+        """Those whose own name a pattern ends in. A pattern that matches nothing is an error."""
+        named = set()
+        for pattern in _listed(self.path):
+            if not any(paths.matches(pattern, name) for name in net.template.paths):
+                raise ValueError(paths.no_match(pattern, net.template.paths))
+            named |= {name for name in net.template.paths if paths.names_leaf(pattern, name)}
+        return named
+
+    def includes(self, layer: Layer, is_named: bool) -> bool:
+        if self.role and layer.role not in _listed(self.role):
+            return False
+        if is_named:
+            is_wanted = not self.kind or layer.kind in self.kinds
+        else:
+            is_under = any(paths.matches(pattern, layer.path) for pattern in _listed(self.path))
+            is_wanted = layer.kind in self.kinds and (is_under or not self.path)
+        return is_wanted and (self.where is None or self.where(layer))
+
+    def nothing_matches(self, what: str) -> ValueError:
+        conditions = self._replace(kind=self.kind or self.kinds)._asdict()
+        text = ", ".join(f"{name}={value!r}" for name, value in conditions.items() if value)
+        return ValueError(f"No {what} matches the rule with {text}. print(net) lists the layers.")
+
+
+_TABLE_ROLES = frozenset({"position", "relative_position", "token"})
+
+
+def _listed(names: Names) -> Sequence[str]:
     return [names] if isinstance(names, str) else names or []
 
 
-def _among(choices: Any) -> Callable[[str, Names], None]:
-    def check(name: str, given: Names) -> None:
-        for each in listed(given):
-            check_choice(name, each, get_args(choices))
-
-    return check
+def _check_kinds(name: str, given: Names) -> None:
+    for kind in _listed(given):
+        check_choice(name, kind, get_args(Kind))
 
 
-def _optional_choice(name: str, given: Any) -> None:
+def _check_roles(name: str, given: Names) -> None:
+    for role in _listed(given):
+        check_choice(name, role, get_args(Role))
+
+
+def _optional_choice(name: str, given: Choice | None) -> None:
     if given is not None:
         check_choosable(name, given)
 
@@ -46,8 +87,8 @@ def rule(
     *,
     bias: Annotated[Choice | None, _optional_choice] = None,
     path: Names = None,
-    kind: Annotated[Names, _among(Kind)] = None,
-    role: Annotated[Names, _among(Role)] = None,
+    kind: Annotated[Names, _check_kinds] = None,
+    role: Annotated[Names, _check_roles] = None,
     where: Callable[[Layer], bool] | None = None,
 ) -> Iterator[Opinion]:
     """Give the layers that meet every condition an initializer. Matching nothing is an error.
@@ -56,9 +97,9 @@ def rule(
         initializer: For the weights: an initializer, or a function from a layer to one.
         bias: Likewise for the biases. It sees the fans of the kernel.
         path: One or more runs of path parts, which may hold `*`. One that ends in a leaf's own
-            name selects that leaf, even if it is a bias or no layer at all.
+            name sets that leaf as it is stored, even if it is a bias, a gain or no layer at all.
         kind: One or more kinds. The default is dense and conv, with embeddings under a `path`, and
-            every kind for `where`.
+            norms and scales too for `where`.
         role: One or more roles.
         where: A predicate on the layer.
 
@@ -69,44 +110,46 @@ def rule(
     """
     if initializer is None and bias is None:
         raise ValueError("A rule needs an initializer, a bias, or both.")
-    patterns, every = listed(path), net.template.paths
-    for pattern in patterns:
-        if not any(paths.matches(pattern, name) for name in every):
-            raise ValueError(paths.no_match(pattern, every))
-    named = {name for name in every if any(paths.names_leaf(x, name) for x in patterns)}
-    kinds = listed(kind) or (get_args(Kind) if where else (*KERNELS, "embedding")[: 2 + bool(path)])
-
-    def meets(layer: Layer, is_named: bool) -> bool:
-        under = not patterns or any(paths.matches(x, layer.path) for x in patterns)
-        return (
-            (is_named or under)
-            and (layer.kind in kinds or (is_named and not kind))
-            and (not role or layer.role in listed(role))
-            and (not where or where(layer))
-        )
+    selection = Selection(path=path, kind=kind, role=role, where=where)
+    named = selection.named_leaves(net)
+    chosen = [layer for layer in net.layers if selection.includes(layer, layer.path in named)]
 
     found: list[Opinion] = []
-    chosen = [layer for layer in net.layers if meets(layer, layer.path in named)]
     if initializer is not None:
-        found += weights(chosen, initializer, "by rule")
-        by_bias = [x for x in net.layers if x.bias in named and meets(x, True) and x not in chosen]
-        found += biases(by_bias, initializer, "by rule")
-        if not (kind or role or where) and is_initializer(initializer):
-            placed = {name for layer in net.layers for name in (layer.path, layer.bias)}
-            found += leaves(net, named - placed, initializer, "by rule")
+        found += _by_name_or_weight(net, selection, chosen, named, initializer)
     if bias is not None:
         found += biases(chosen, bias, "by rule")
     if not found:
-        conditions = {"path": path, "kind": kind or kinds, "role": role, "where": where}
-        text = ", ".join(f"{name}={value!r}" for name, value in conditions.items() if value)
-        what = "layer" if initializer is not None else "layer with a bias"
-        raise ValueError(f"No {what} matches the rule with {text}. print(net) lists the layers.")
+        raise selection.nothing_matches("layer" if initializer is not None else "layer with a bias")
     yield from found
 
 
-def select(
-    net: Network, path: Names, kind: Names, role: Names, where: Callable[[Layer], bool] | None
-) -> list[Layer]:
+def select(net: Network, selection: Selection) -> list[Layer]:
     """The layers whose weights a rule with these conditions would claim."""
-    opinions = rule(zeros, path=path, kind=kind, role=role, where=where).opinions(net)
-    return [x.layer for x in opinions if x.layer and x.is_kernel]
+    _check_kinds("kind", selection.kind)
+    _check_roles("role", selection.role)
+    named = selection.named_leaves(net)
+    chosen = [layer for layer in net.layers if selection.includes(layer, layer.path in named)]
+    if not chosen:
+        raise selection.nothing_matches("layer")
+    return chosen
+
+
+def _by_name_or_weight(
+    net: Network, selection: Selection, chosen: list[Layer], named: set[str], choice: Choice
+) -> Iterator[Opinion]:
+    has_only_path = not (selection.kind or selection.role or selection.where)
+    if has_only_path and is_initializer(choice):
+        of_layers = {layer.path for layer in net.layers if layer.is_main}
+        of_layers |= {layer.bias for layer in net.layers if layer.bias}
+        yield from leaves(net, named - of_layers, choice, "by rule")
+
+    for opinion in weights(chosen, choice, "by rule"):
+        is_named = opinion.layer is not None and opinion.layer.path in named
+        yield opinion._replace(target="leaf") if is_named else opinion
+
+    claimed = set(chosen)
+    for layer in net.layers:
+        if layer.bias in named and layer not in claimed and selection.includes(layer, True):
+            for opinion in biases([layer], choice, "by rule"):
+                yield opinion._replace(target="leaf")

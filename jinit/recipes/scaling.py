@@ -2,12 +2,21 @@
 
 from collections.abc import Iterator
 
-from jinit.recipes.base import Count, Factor, Opinion, RecipeLike, opinions_of, recipe, require
-from jinit.recipes.wrappers import rescaled
-from jinit.structure.layer import Layer
+from jinit.initializers.rescaled import rescaled
+from jinit.recipes.base import (
+    Count,
+    Factor,
+    Opinion,
+    RecipeLike,
+    check_fits,
+    kernels,
+    of_kind,
+    opinions_of,
+    recipe,
+    with_role,
+)
 from jinit.structure.network import Network
-
-_ATTENTION = ("query", "key", "value", "attention_output")
+from jinit.structure.sites import Site
 
 
 @recipe
@@ -36,21 +45,28 @@ def scaled(
     >>> jinit.plan(net, start)["params/kernel"][0].initializer
     0.5 * he_normal()
     """
-    layers = net.layers
-    near = [x for x in layers if x.kind == "embedding" or (x.is_kernel and x.depth <= input_depth)]
+    near_input = of_kind(net, "embedding")
+    near_input += [layer for layer in kernels(net) if layer.depth <= input_depth]
     groups = {
-        "layer near the input": (input, near),
-        "residual branch": (closers, [x for x in layers if x.closes_residual]),
-        "attention": (attention, [x for x in layers if x.role in _ATTENTION]),
-        "feed-forward layer": (feed_forward, [x for x in layers if x.role == "feed_forward"]),
+        "layer near the input": (input, near_input),
+        "residual branch": (closers, [layer for layer in net.layers if layer.closes_residual]),
+        "attention": (attention, with_role(net, "query", "key", "value", "attention_output")),
+        "feed-forward layer": (feed_forward, with_role(net, "feed_forward")),
     }
-    factors: dict[Layer | None, Factor] = {}
+    # By site, because a recipe may draw a layer in another arrangement, or slice by slice.
+    factors: dict[Site, Factor] = {}
     for what, (factor, members) in groups.items():
-        if not (isinstance(factor, float | int) and factor == 1):
-            for layer in require(members, "recipes.scaled()", what):
-                factors[layer] = factors.get(layer, 1.0) * factor
+        if isinstance(factor, float | int) and factor == 1:
+            continue
+        check_fits(members, "recipes.scaled()", what)
+        for layer in members:
+            factors[layer.site] = factors.get(layer.site, 1.0) * factor
     for opinion in opinions_of(recipe, net):
-        if opinion.initializer is not None and opinion.is_kernel:
-            factor = factors.get(opinion.layer, 1.0)
+        if (
+            opinion.initializer is not None
+            and opinion.layer
+            and opinion.part == opinion.layer.kernel_part
+        ):
+            factor = factors.get(opinion.layer.site, 1.0)
             opinion = opinion._replace(initializer=rescaled(opinion.initializer, factor))
         yield opinion

@@ -4,16 +4,37 @@ from collections.abc import Iterator
 
 from jinit.initializers.constants import ones, zeros
 from jinit.initializers.independent import normal
-from jinit.initializers.scaling import he_normal
+from jinit.initializers.scaling import classic_uniform, he_normal
 from jinit.initializers.textbook import for_activation
-from jinit.recipes.base import Factor, Opinion, biases, kernels, of_kind, recipe, require, weights
+from jinit.recipes.base import (
+    Factor,
+    Opinion,
+    adapters,
+    biases,
+    check_fits,
+    kernels,
+    of_kind,
+    recipe,
+    weights,
+)
 from jinit.structure.network import Network
 
 
+@recipe
 def neutral(net: Network) -> Iterator[Opinion]:
-    """How most recipes end: biases of 0, and norms that change nothing."""
+    """How most recipes end: biases of 0, and norms and adapters that change nothing.
+
+    >>> net = jinit.trace(nn.LayerNorm(), jnp.ones((1, 4)))
+    >>> jinit.plan(net, jinit.recipes.neutral())["params/scale"][0].initializer
+    ones
+    """
     yield from biases(net.layers, zeros, "a bias starts at 0")
     yield from weights(of_kind(net, "norm"), ones, "a norm's scale starts at 1")
+    of_norms = [layer for layer in of_kind(net, "bias") if layer.norm]
+    yield from weights(of_norms, zeros, "a bias starts at 0")
+    # As in LoRA (Hu et al. 2021, arxiv.org/abs/2106.09685).
+    yield from weights(adapters(net, "down"), classic_uniform(), "lets the adapter learn")
+    yield from weights(adapters(net, "up"), zeros, "an adapter changes nothing at first")
 
 
 @recipe
@@ -27,7 +48,7 @@ def by_activation(net: Network) -> Iterator[Opinion]:
     for layer in kernels(net):
         reason = f"the textbook choice before {layer.activation or 'no activation'}"
         yield from weights([layer], for_activation(layer.activation), reason)
-    yield from neutral(net)
+    yield from neutral().opinions(net)
 
 
 @recipe
@@ -38,8 +59,9 @@ def vision(net: Network, scale: Factor = 1.0) -> Iterator[Opinion]:
     >>> round(jinit.plan(net, jinit.recipes.vision())["params/kernel"][0].variance, 4)
     0.25
     """
-    convolutions = require(of_kind(net, "conv"), "recipes.vision()", "convolution")
+    convolutions = of_kind(net, "conv")
+    check_fits(convolutions, "recipes.vision()", "convolution")
     by_fan_out = he_normal(mode="fan_out", truncated=False, gain=scale)
     yield from weights(convolutions, by_fan_out, "keeps the gradient's variance")
     yield from weights(of_kind(net, "dense"), normal(0.01 * scale), "a small dense layer")
-    yield from neutral(net)
+    yield from neutral().opinions(net)

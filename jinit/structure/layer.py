@@ -2,105 +2,28 @@
 
 import dataclasses
 import math
-from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import Literal, NamedTuple, TypeAlias
+from typing import NamedTuple
 
-import numpy as np
-from jax import Array, numpy as jnp
-
-from jinit.graph.program import Loop, Op, Value
-from jinit.graph.views import View
+from jinit.graph.program import Value
 from jinit.initializers.activations import Activation
-from jinit.structure.flow import Norm
-
-Kind: TypeAlias = Literal["dense", "conv", "embedding", "norm", "scale"]
-Role: TypeAlias = Literal[
-    "query",
-    "key",
-    "value",
-    "attention_output",
-    "feed_forward",
-    "recurrent",
-    "router",
-    "shortcut",
-    "head",
-]
-KERNELS = ("dense", "conv")
-Region: TypeAlias = tuple[int, Hashable]
+from jinit.structure.kinds import KERNELS, MAIN_KINDS, AdapterSide, Kind, Role
+from jinit.structure.parts import Part, part_name
+from jinit.structure.passes.recurrence import Cell
+from jinit.structure.patterns.statistics import NormKind
+from jinit.structure.sites import Site
+from jinit.structure.weights.forms import Form
 
 
-class Part(NamedTuple):
-    """Some or all of a parameter leaf."""
+class Feed(NamedTuple):
+    """A layer whose units, activated and perhaps normalized or pooled, are another's inputs."""
 
-    leaf: int
-    view: View
-
-    @property
-    def region(self) -> Region:
-        """Equal for parts that are the same entries of the same leaf."""
-        return self.leaf, self.view.region
-
-    def slices(self, leaves: Sequence[Array] | Mapping[int, Array]) -> Array:
-        """The entries, with one row for each slice."""
-        return self.view.read(leaves[self.leaf]).reshape(self.view.shape[0], -1)
+    position: int
+    """In `net.layers`."""
+    spacing: int
+    """How far apart its units lie among those inputs."""
 
 
-class Columns(NamedTuple):
-    """The outputs `start:stop` out of each `period`."""
-
-    period: int
-    start: int
-    stop: int
-
-    def of(self, view: View) -> View:
-        """These columns of a view's last axis."""
-        *leading, width = view.shape
-        cut = view.reshape([*leading, width // self.period, self.period])
-        cut = cut.slice(len(leading) + 1, self.start, self.stop)
-        *axes, major, minor = cut.axes
-        return cut.with_axes((*axes, major + minor))
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Site:
-    """Where a layer sits in the program."""
-
-    op: Op
-    input: Value
-    output: Value
-    """The result, with the bias added. Fused layers share it."""
-    end: Value
-    """Where this layer's own part of the result goes on."""
-    layout: View
-    """`output` as a view of an array of shape `grouped`."""
-    grouped: tuple[int, int, int]
-    """Examples and positions, experts, units."""
-    columns: Columns
-    input_axis: int | None = None
-    stacked: tuple[Loop, ...] = ()
-    """The loops in which each iteration has its own slice of the weight."""
-    activated: Value | None = None
-    """The output of the activation that follows."""
-
-    def units(self, output: Array) -> Array:
-        """This layer's part of `output`, or of an array like it, as `grouped`."""
-        rows, experts, _ = self.grouped
-        cut = self.layout.write(None, output).reshape(rows, experts, -1, self.columns.period)
-        return cut[..., self.columns.start : self.columns.stop].reshape(rows, experts, -1)
-
-    def scaled(self, output: Array, factors: Array) -> Array:
-        """`output`, with this layer's part multiplied by one factor for each expert."""
-        period, start, stop = self.columns
-        if factors.size > 1 or stop - start < period:
-            within = np.arange(self.grouped[2]) % period
-            by_unit = jnp.where(((start <= within) & (within < stop))[None], factors[:, None], 1)
-            spread = self.layout.read(jnp.broadcast_to(by_unit, self.grouped))
-            return (output * spread.reshape(output.shape)).astype(output.dtype)
-        return (output * factors.reshape(())).astype(output.dtype)
-
-
-@dataclasses.dataclass(eq=False, kw_only=True)
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Layer:
     """The facts about one use of a weight. Each block of a fused weight is a layer of its own.
 
@@ -115,14 +38,22 @@ class Layer:
     fan_out: float
     bias: str | None = None
     """The path of the bias."""
+    gain: str | None = None
+    """The path of the leaf that sets the weight's size, as under weight norm."""
     activation: Activation | None = None
     """The activation that follows, also after a norm or a residual sum."""
     input_activation: Activation | None = None
-    norm: Norm | None = None
-    """The norm that directly follows; for a norm's own scale, that norm."""
+    input_factor: float = 1.0
+    """The constant by which the model multiplies the signal just before the layer."""
+    output_factor: float = 1.0
+    """Likewise after it. Factors beside an activation are part of that function."""
+    norm: NormKind | None = None
+    """The norm that directly follows; for a norm's own scale or bias, that norm."""
     role: Role | None = None
+    adapter: AdapterSide | None = None
+    """For an adapter, which of its two layers this is."""
     closes_residual: bool = False
-    """Whether it is the last weight or scale of a residual branch."""
+    """Whether it is the last weight, scale or gate of a residual branch."""
     ends_branch: bool = False
     """Whether it is the last dense or conv layer of a residual branch."""
     branch_depth: int = 0
@@ -130,24 +61,38 @@ class Layer:
     depth: int = 0
     """The most dense and conv layers in series from the input, up to and including this one."""
     ties: tuple[str, ...] = ()
-    """The kind and role of each other use of the same weights."""
+    """The kinds and roles of the other uses of the same weights, for display."""
     block: int | None = None
     """Its position in a fused weight."""
     piece: int | None = None
     """Its number among the parts of its leaf that would otherwise share a name, as `W[i]` do."""
     stack: tuple[int, ...] = ()
-    """The sizes of the scans and the expert axes over which it has separate slices."""
+    """The sizes of the loops and the expert axes over which it has separate slices."""
+    repeats: int = 1
+    """How often a loop runs it in series."""
     groups: int = 1
     transposed: bool = False
     head_size: int | None = None
     """For a query, key or value, the size of one attention head."""
 
+    # The rest is for jinit's own tools.
     kernel_part: Part = dataclasses.field(repr=False)
     """The weight, arranged as `(slices, *window, inputs, outputs)`."""
-    bias_part: Part | None = dataclasses.field(default=None, repr=False)
-    site: Site = dataclasses.field(repr=False)
-    sources: tuple[int, ...] = dataclasses.field(default=(), repr=False)
-    """The layers whose units, activated and perhaps normalized or pooled, are its inputs."""
+    form: Form = dataclasses.field(repr=False)
+    bias_part: Part | None = dataclasses.field(repr=False)
+    """As `(slices, outputs)`."""
+    bias_factor: float = dataclasses.field(repr=False)
+    tied_kinds: frozenset[Kind] = dataclasses.field(repr=False)
+    sites: tuple[Site, ...] = dataclasses.field(repr=False)
+    """Several if a Python loop applies it to slices of one input."""
+    activated: Value | None = dataclasses.field(default=None, repr=False)
+    """The output of the activation that follows."""
+    first_input_activation: Activation | None = dataclasses.field(default=None, repr=False)
+    """In a loop's first iteration. `input_activation` is that of all others."""
+    feed: Feed | None = dataclasses.field(default=None, repr=False)
+    later_feed: Feed | None = dataclasses.field(default=None, repr=False)
+    """In a loop, for all iterations after the first."""
+    cell: Cell | None = dataclasses.field(default=None, repr=False)
 
     @property
     def name(self) -> str:
@@ -167,27 +112,17 @@ class Layer:
     def is_kernel(self) -> bool:
         return self.kind in KERNELS
 
-    def slice_numbers(self) -> np.ndarray:
-        """The slices that run, with one axis for each loop around the layer and one for experts."""
-        loops = self.site.op.loops
-        shape = [loop.length if loop in self.site.stacked else 1 for loop in loops]
-        numbers = np.arange(self.slices).reshape(*shape, -1)
-        return np.broadcast_to(numbers, (*(loop.length for loop in loops), self.site.grouped[1]))
+    @property
+    def is_main(self) -> bool:
+        """Whether it has an output of its own. A table, a slope or a loose bias has not."""
+        return self.kind in MAIN_KINDS
 
+    @property
+    def site(self) -> Site:
+        return self.sites[0]
 
-def part_name(path: str, block: int | None, piece: int | None) -> str:
-    name = path if block is None else f"{path}[{block}]"
-    return name if piece is None else f"{name}:{piece}"
-
-
-def number_pieces(named: Iterable[tuple[str, Part]]) -> dict[tuple[str, Region], int]:
-    """Where different parts have one name, a number for each, in the order of their leaf."""
-    offsets: dict[str, dict[Region, int]] = defaultdict(dict)
-    for name, part in named:
-        offsets[name][part.region] = part.view.offset
-    numbers = {}
-    for name, by_region in offsets.items():
-        if len(by_region) > 1:
-            for number, region in enumerate(sorted(by_region, key=by_region.__getitem__)):
-                numbers[name, region] = number
-    return numbers
+    @property
+    def rows(self) -> int:
+        """The examples and positions to which each slice is applied."""
+        mapped = [loop for loop in self.site.op.loops if loop not in self.site.stacked]
+        return len(self.sites) * self.site.grouping.rows * math.prod(loop.length for loop in mapped)

@@ -7,35 +7,40 @@ the user's own objects, and every tool begins with `current` or `bind`, which re
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 
 from jinit.common.arrays import own_copy
 from jinit.common.cache import Cache
-from jinit.common.tables import Tabular, table
+from jinit.common.tables import Section, Tabular
+from jinit.common.types import Argument, Leaf, Model, PyTree
 from jinit.frameworks.adapters import Adapter, adapt, is_nnx_module
 from jinit.frameworks.given import check_paths, check_value, with_settings
 from jinit.frameworks.snapshots import Snapshot, take_snapshot
+from jinit.frameworks.staging import stage_apply, stage_init
 from jinit.frameworks.trainable import Trainable
 from jinit.frameworks.trees import Flat
-from jinit.graph import jaxprs
+from jinit.graph.flattening import flatten
 from jinit.graph.identity import Identity, identify_jaxpr
 from jinit.graph.jaxprs import Jaxpr
 from jinit.graph.program import Program
 from jinit.structure.analysis import Analysis, analyse
+from jinit.structure.display import layer_table, unexamined
 from jinit.structure.layer import Layer
+from jinit.structure.nodes.reading import Reading, read_model
 from jinit.structure.overrides import Override
+from jinit.structure.parameters import Parameter, list_parameters
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Call:
     """The arguments of `trace`. They are the user's own objects, which may change."""
 
-    model: Any
-    params: Any
-    inputs: tuple[Any, ...]
-    kwargs: Mapping[str, Any]
+    model: Model
+    params: PyTree
+    inputs: tuple[PyTree, ...]
+    kwargs: Mapping[str, Argument]
 
 
 class NetworkIdentity(NamedTuple):
@@ -60,8 +65,8 @@ class Network(Tabular):
     own_init: Jaxpr | None
     """The model's own init, if it has one."""
     jaxpr: Jaxpr
-    program: Program
-    output_tree: Any
+    output_tree: jax.tree_util.PyTreeDef
+    reading: Reading
     analysis: Analysis
     snapshot: Snapshot | None
     """Of all that the trace depended on."""
@@ -78,10 +83,33 @@ class Network(Tabular):
         return self.analysis.unplaced
 
     @property
+    def unexamined(self) -> tuple[str, ...]:
+        """In words, the ops that jinit has no rule for, and the used weights of no layer."""
+        return unexamined(self.analysis)
+
+    @property
     def branches(self) -> int:
-        """The number of residual branches, counting each iteration of a scan."""
-        found = sum(branch.join.repeats for branch in self.analysis.branches)
-        return found or sum(x.site.op.repeats for x in self.layers if x.closes_residual)
+        """The number of residual branches, counting each iteration of a loop."""
+        return self.analysis.branches
+
+    @property
+    def attentions(self) -> int:
+        """The number of attention layers, counting each iteration of a loop."""
+        return sum(attention.repeats for attention in self.analysis.attention)
+
+    @functools.cached_property
+    def parameters(self) -> Mapping[str, Parameter]:
+        """Every leaf by path, with the layers that use it and what its axes mean to each."""
+        return list_parameters(self.template, self.trainable, self.analysis)
+
+    @property
+    def program(self) -> Program:
+        return self.reading.program
+
+    @property
+    def trainable(self) -> list[int]:
+        """The positions of the leaves that are weights, and not state."""
+        return self.reading.trainable
 
     @functools.cached_property
     def identity(self) -> NetworkIdentity:
@@ -89,7 +117,7 @@ class Network(Tabular):
         return NetworkIdentity(
             computation=identify_jaxpr(self.jaxpr),
             paths=tuple(self.template.paths),
-            trainable=tuple(self.analysis.trainable),
+            trainable=tuple(self.trainable),
         )
 
     @functools.cached_property
@@ -97,14 +125,15 @@ class Network(Tabular):
         """For compiled programs. The key of one for a later trace must hold its identity."""
         return Cache()
 
-    def override(self, path: str, *, block: int | None = None, **facts: Any) -> "Network":
+    def override(self, path: str, *, block: int | None = None, **facts: Argument) -> "Network":
         """A copy in which the layers under `path` have these facts, such as `fan_in` or `role`.
 
+        What follows from them changes too, such as the next layer's `input_activation`.
         Giving an unplaced leaf a `kind` makes it a layer, of shape `(*window, inputs, outputs)`.
         """
         return self._with_overrides([Override(path, block, facts)])
 
-    def current(self, params: Any = None) -> tuple["Network", dict[str, Any]]:
+    def current(self, params: PyTree = None) -> tuple["Network", dict[str, Leaf]]:
         """The network as the model is now, and the values that it and `params` hold, by path."""
         call, given = self.call, Flat.of(params)
         adapter = adapt(call.model)
@@ -115,7 +144,7 @@ class Network(Tabular):
         def retrace() -> Network:
             if adapter.init is None:
                 return _trace(call, adapter, template, example, own_init=None)
-            own_init, made = _trace_own_init(adapter, example)
+            own_init, made = stage_init(adapter, example)
             return _trace(call, adapter, made, example, own_init)
 
         net = self._unless_unchanged("current", snapshot, retrace)
@@ -124,7 +153,9 @@ class Network(Tabular):
             raise ValueError("params holds no values. Pass the weights, or leave it out.")
         return net, values
 
-    def bind(self, params: Any, inputs: Sequence[Any], kwargs: Mapping[str, Any]) -> "Bound":
+    def bind(
+        self, params: PyTree, inputs: Sequence[PyTree], kwargs: Mapping[str, Argument]
+    ) -> "Bound":
         """The network as it is now for these arguments, with the values on which to replay it."""
         call, given = self.call, Flat.of(params)
         if len(inputs) != len(call.inputs):
@@ -153,28 +184,20 @@ class Network(Tabular):
         )
         return Bound(net=net, leaves=leaves, inputs=example.arrays, given=given)
 
-    def sections(self) -> Iterator[Any]:
+    def sections(self) -> Iterator[Section]:
         net, _ = self.current()
-        headers = (
-            "layer",
-            "kind",
-            "stack",
-            "fan in",
-            "fan out",
-            "norm",
-            "activation",
-            "role",
-            "notes",
-        )
-        yield table(headers, map(_row, net.layers))
+        yield layer_table(net.layers)
         for path, reason in net.unplaced.items():
             yield f"Not placed: {path} {reason}."
+        for unknown in net.analysis.unknown:
+            if not unknown.leaves:
+                yield f"Not understood: {unknown.what}."
 
     @functools.cached_property
     def _later_traces(self) -> Cache:
         return Cache()
 
-    def _read_again(self, adapter: Adapter, given: Flat) -> tuple[Flat, dict[str, Any]]:
+    def _read_again(self, adapter: Adapter, given: Flat) -> tuple[Flat, dict[str, Leaf]]:
         """The template, and the latest value of each leaf that has one."""
         in_model, in_call = Flat.of(adapter.params), Flat.of(self.call.params)
         if adapter.init is not None:  # Only tracing its init again could show a change.
@@ -202,10 +225,11 @@ class Network(Tabular):
         return self._later_traces.get((purpose, snapshot), make)
 
     def _with_overrides(self, overrides: Sequence[Override]) -> "Network":
-        analysis = self.analysis
-        for override in overrides:
-            analysis = override.apply(analysis, self.program, self.template.paths)
-        return dataclasses.replace(self, analysis=analysis, overrides=(*self.overrides, *overrides))
+        if not overrides:
+            return self
+        overrides = (*self.overrides, *overrides)
+        analysis = analyse(self.reading, self.template.paths, overrides)
+        return dataclasses.replace(self, analysis=analysis, overrides=overrides)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -213,11 +237,11 @@ class Bound:
     """A network, and the values on which to replay it."""
 
     net: Network
-    leaves: list[Any]
-    inputs: list[Any]
+    leaves: list[Leaf]
+    inputs: list[Leaf]
     given: Flat
 
-    def as_params(self, leaves: Sequence[Any]) -> Any:
+    def as_params(self, leaves: Sequence[Leaf]) -> PyTree:
         """New leaves in the form that the old ones came in, or in full if that lacks one."""
         template = self.net.template
         changed = {}
@@ -231,7 +255,7 @@ class Bound:
         )
 
 
-def trace(model: Any, *inputs: Any, params: Any = None, **kwargs: Any) -> Network:
+def trace(model: Model, *inputs: PyTree, params: PyTree = None, **kwargs: Argument) -> Network:
     """Read a model's layers from its computation. Only shapes are used.
 
     Args:
@@ -248,7 +272,7 @@ def trace(model: Any, *inputs: Any, params: Any = None, **kwargs: Any) -> Networ
     example = Flat.of((inputs, kwargs))
     own_init = None
     if adapter.init is not None:
-        own_init, template = _trace_own_init(adapter, example)
+        own_init, template = stage_init(adapter, example)
     elif adapter.params is not None:
         template = Flat.of(adapter.params).abstract()
     elif params is not None:
@@ -263,45 +287,27 @@ def trace(model: Any, *inputs: Any, params: Any = None, **kwargs: Any) -> Networ
     return _trace(call, adapter, template, example, own_init)
 
 
-def check_network(net: Any) -> Network:
+def check_network(net: object) -> Network:
     if not isinstance(net, Network):
         raise TypeError(f"net must come from jinit.trace(model, x); got a {type(net).__name__}.")
     return net
 
 
-def _trace_own_init(adapter: Adapter, example: Flat) -> tuple[Jaxpr, Flat]:
-    """The jaxpr of the model's own init, and the shapes that it makes."""
-
-    def initialize(key: Any, arrays: list[Any]) -> Any:
-        assert adapter.init is not None
-        inputs, kwargs = example.rebuild(arrays)
-        return adapter.init(key, *inputs, **kwargs)
-
-    key = jax.eval_shape(lambda: jax.random.key(0))
-    jaxpr, tree = jax.make_jaxpr(initialize, return_shape=True)(key, example.abstract().arrays)
-    return jaxpr, Flat.of(tree).abstract()
-
-
 def _trace(
     call: Call, adapter: Adapter, template: Flat, example: Flat, own_init: Jaxpr | None
 ) -> Network:
-    def apply(leaves: list[Any], arrays: list[Any]) -> Any:
-        inputs, kwargs = example.rebuild(arrays)
-        return adapter.apply(template.rebuild(leaves), jax.random.key(0), *inputs, **kwargs)[0]
-
-    shapes = example.abstract().arrays
-    jaxpr, outputs = jax.make_jaxpr(apply, return_shape=True)(template.arrays, shapes)
-    program = jaxprs.flatten(jaxpr, len(template.arrays))
-    trainable = set(Trainable(adapter, template).positions)
+    jaxpr, output_tree = stage_apply(adapter, template, example)
+    program = flatten(jaxpr, leaves=len(template.arrays))
+    reading = read_model(program, Trainable(adapter, template).positions)
     return Network(
         call=call,
         adapter=dataclasses.replace(adapter, params=None),  # So that no old weights stay alive.
         template=template,
         own_init=own_init,
         jaxpr=jaxpr,
-        program=program,
-        output_tree=jax.tree.structure(outputs),
-        analysis=analyse(program, template.paths, trainable),
+        output_tree=output_tree,
+        reading=reading,
+        analysis=analyse(reading, template.paths, overrides=()),
         snapshot=_snapshot(adapter, template, example),
     )
 
@@ -311,12 +317,3 @@ def _snapshot(adapter: Adapter, template: Flat, example: Flat) -> Snapshot | Non
     # Their structures hold static fields and boxes' metadata, and their leaves all else.
     roots = [(tree.structure, tree.leaves) for tree in trees]
     return take_snapshot(adapter.definition, *roots, leaves=len(template.arrays))
-
-
-def _row(layer: Layer) -> tuple[object, ...]:
-    notes = ["closes a residual"] * layer.closes_residual
-    notes += [f"tied to {tie}" for tie in dict.fromkeys(layer.ties)]
-    fans = (f"{layer.fan_in:g}", f"{layer.fan_out:g}") if layer.is_kernel else (None, None)
-    stack = " × ".join(map(str, layer.stack))
-    facts = layer.norm, layer.activation, layer.role, ", ".join(notes)
-    return layer.name, layer.kind, stack, *fans, *facts

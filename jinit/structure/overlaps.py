@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from jinit.graph.views import View, real
-from jinit.structure.layer import Part, Region
+from jinit.graph.views import View, distinct
+from jinit.structure.parts import Part, Region
 
 _ORIGIN = np.zeros(1, bool)
 
@@ -60,7 +60,7 @@ def _addresses(view: View) -> np.ndarray:
 
 
 def _strided(leaf: np.ndarray, view: View) -> np.ndarray:
-    factors = real(view.factors)
-    shape = [factor.size for factor in factors]
-    strides = [factor.stride for factor in factors]
+    runs = distinct(view.runs)
+    shape = [run.size for run in runs]
+    strides = [run.stride for run in runs]
     return as_strided(leaf[view.offset :], shape, strides)

@@ -1,17 +1,20 @@
 """A user's corrections to what `trace` found."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, get_args
+from collections.abc import Sequence
+from typing import NamedTuple, get_args
 
 from jinit.common.arguments import check_choice
 from jinit.frameworks import paths
-from jinit.graph.program import Op, Program
-from jinit.graph.views import View
 from jinit.initializers.activations import as_activation
 from jinit.initializers.fans import Layout
-from jinit.structure.analysis import Analysis
-from jinit.structure.layer import Columns, Kind, Layer, Part, Role, Site
+from jinit.structure.facts import Declared
+from jinit.structure.kinds import Kind, Role
+from jinit.structure.layer import Layer
+from jinit.structure.nodes.graph import Node
+from jinit.structure.nodes.reading import Reading
+from jinit.structure.patterns.uses import Use, whole_leaf
+from jinit.structure.weights.forms import PLAIN
 
 _FACTS = [field.name for field in dataclasses.fields(Layer) if field.repr and field.name != "path"]
 
@@ -21,52 +24,69 @@ class Override(NamedTuple):
 
     path: str
     block: int | None
-    facts: Mapping[str, Any]
+    facts: Declared
 
-    def apply(self, analysis: Analysis, program: Program, leaves: Sequence[str]) -> Analysis:
-        """The corrected analysis of a program whose leaves have these paths."""
-        path, facts = self.path, _checked(dict(self.facts))
-        layers, unplaced = list(analysis.layers), dict(analysis.unplaced)
-        for leaf, name in enumerate(leaves):
-            if "kind" in facts and name in unplaced and paths.names_leaf(path, name):
-                del unplaced[name]
-                layers.append(_declared_layer(name, leaf, program))
+
+class Overridden(NamedTuple):
+    nodes: dict[Use, Node | None]
+    """Every use, the declared ones included, with its node."""
+    declared: dict[Use, Declared]
+
+
+def apply_overrides(
+    reading: Reading, names: Sequence[str], overrides: Sequence[Override]
+) -> Overridden:
+    """`names` are the paths of the leaves."""
+    result = Overridden(nodes=dict(reading.uses), declared={})
+    for override in overrides:
+        facts = _checked(override.facts)
+        if "kind" in facts:
+            result.nodes.update(_new_uses(reading, names, override, result))
         chosen = [
-            x for x in layers if paths.matches(path, x.path) and self.block in (None, x.block)
+            use
+            for use in result.nodes
+            if paths.matches(override.path, names[use.part.leaf])
+            and override.block in (None, use.block)
         ]
+        if not chosen and any(paths.matches(override.path, name) for name in names):
+            raise ValueError(
+                f"{override.path!r} is no layer. To make it one, name it and give a kind."
+            )
         if not chosen:
-            if any(paths.matches(path, name) for name in leaves):
-                raise ValueError(f"{path!r} is no layer. To make it one, name it and give a kind.")
-            raise ValueError(paths.no_match(path, leaves))
-        if "closes_residual" in facts:
-            facts.setdefault("ends_branch", facts["closes_residual"])
-        layers = [dataclasses.replace(x, **facts) if x in chosen else x for x in layers]
-        return analysis._replace(layers=layers, unplaced=unplaced)
+            raise ValueError(paths.no_match(override.path, names))
+        for use in chosen:
+            result.declared[use] = {**result.declared.get(use, {}), **facts}
+    return result
 
 
-def _checked(facts: dict[str, Any]) -> dict[str, Any]:
-    checks: dict[str, Callable[[Any], object]] = {
-        "kind": lambda kind: check_choice("kind", kind, get_args(Kind)),
-        "role": lambda role: check_choice("role", role, (*get_args(Role), None)),
-        "fan_in": lambda fan: Layout(fan_in=fan),
-        "fan_out": lambda fan: Layout(fan_out=fan),
-    }
-    for name, value in facts.items():
+def _checked(given: Declared) -> Declared:
+    facts = dict(given)
+    for name, value in given.items():
         check_choice("A fact", name, _FACTS)
-        checks.get(name, bool)(value)
-    functions = {k: as_activation(v) for k, v in facts.items() if v and k.endswith("activation")}
-    return facts | functions
+        if name == "kind":
+            check_choice("kind", value, get_args(Kind))
+        elif name == "role":
+            check_choice("role", value, (*get_args(Role), None))
+        elif name in ("fan_in", "fan_out"):
+            Layout(**{name: value})
+        elif name in ("activation", "input_activation") and value:
+            facts[name] = as_activation(value)
+    if "input_activation" in facts:
+        facts["first_input_activation"] = facts["input_activation"]
+    if "closes_residual" in facts:
+        facts.setdefault("ends_branch", facts["closes_residual"])
+    return facts
 
 
-def _declared_layer(path: str, leaf: int, program: Program) -> Layer:
-    """A layer that the user vouches for. Replay cannot reach it."""
-    value = program.leaves[leaf]
-    shape = (1,) * (2 - len(value.shape)) + value.shape
-    view = View.of((1, *shape))
-    op = Op("declared", [], [value], {}, ())
-    site = Site(op, value, value, value, view, (1, 1, shape[-1]), Columns(shape[-1], 0, shape[-1]))
-    fan_in, fan_out = (Layout().fan(side, shape) for side in ("fan_in", "fan_out"))
-    part = Part(leaf, view)
-    return Layer(
-        path=path, kind="dense", fan_in=fan_in, fan_out=fan_out, kernel_part=part, site=site
-    )
+def _new_uses(
+    reading: Reading, names: Sequence[str], override: Override, so_far: Overridden
+) -> dict[Use, Node | None]:
+    """A layer for each unplaced leaf that the path names. It takes its unknown node's place."""
+    placed = {use.part.leaf for use in so_far.nodes}
+    holders = {leaf: each.node for each in reversed(reading.graph.unknown) for leaf in each.leaves}
+    uses = {}
+    for leaf in reading.unplaced:
+        if leaf not in placed and paths.names_leaf(override.path, names[leaf]):
+            use = whole_leaf("dense", leaf, reading.program.leaves[leaf], PLAIN)
+            uses[use] = holders.get(leaf)
+    return uses

@@ -9,13 +9,14 @@ from jax import Array
 
 from jinit.common.arrays import is_array, is_typed_key, shape_of, unwrap_key, wrap_keys
 from jinit.frameworks.adapters import adapt
+from jinit.frameworks.foreign import is_initializer
 from jinit.frameworks.given import check_paths
 from jinit.frameworks.trainable import Trainable
 from jinit.frameworks.trees import Flat
 from jinit.planning.initialization import carry_out
 from jinit.planning.own_values import new_keys
 from jinit.planning.plans import make_plan
-from jinit.recipes.base import Recipe, check_choosable, is_initializer
+from jinit.recipes.base import Recipe, check_choosable
 from jinit.structure.network import trace
 from jinit.sweeps.modes import in_mode, mode_kwargs
 

@@ -13,7 +13,7 @@ from jax.experimental import multihost_utils
 
 from jinit.common.arrays import is_typed_key
 from jinit.graph.convolutions import slow_in_loops
-from jinit.graph.program import Program
+from jinit.graph.program import Program, Value
 
 Strategy: TypeAlias = Literal["auto", "vmap", "scan", "loop"]
 
@@ -93,9 +93,14 @@ def choose_placement(
     return Placement(devices, 1, threads, compiled_loop=strategy == "scan")
 
 
+def _arrays_in(step: Program) -> list[Value]:
+    """Its values, less the tokens that order side effects."""
+    return [value for op in step.ops for value in op.outputs if value.dtype is not None]
+
+
 def _runs_that_fit(step: Program, devices: Sequence[Any]) -> int:
     """On one device, if every value of a step were kept at once: a generous bound."""
-    needed = sum(x.size * x.dtype.itemsize for op in step.ops for x in op.outputs if x.dtype)
+    needed = sum(value.size * value.dtype.itemsize for value in _arrays_in(step))
     memory = psutil.virtual_memory().total // jax.local_device_count()
     if devices[0].platform != "cpu":
         statistics = jax.local_devices()[0].memory_stats()
@@ -106,5 +111,5 @@ def _runs_that_fit(step: Program, devices: Sequence[Any]) -> int:
 
 def _has_keys_that_vmap_changes(step: Program) -> bool:
     """Under vmap, rbg draws the whole batch's numbers from its first key. Threefry does not."""
-    dtypes = {x.dtype for op in step.ops for x in op.outputs if x.dtype and is_typed_key(x)}
+    dtypes = {value.dtype for value in _arrays_in(step) if is_typed_key(value)}
     return any(dtype != jax.random.key_dtype("threefry2x32") for dtype in dtypes)

@@ -11,8 +11,8 @@ import jax
 import numpy as np
 
 from jinit.common.arrays import unwrap_key, wrap_keys
-from jinit.graph import jaxprs
 from jinit.graph.convolutions import can_rewrite, slow_in_loops, with_fast_convolutions
+from jinit.graph.flattening import flatten
 from jinit.sweeps.checkpoints import Checkpoints, Progress
 from jinit.sweeps.data import Split, batches
 from jinit.sweeps.description import TRAINING_METRICS
@@ -64,7 +64,7 @@ class Runner:
         self._state: State = jax.eval_shape(trainer.start, trainer.model.shapes, number, number)
         indices = jax.ShapeDtypeStruct((schedule.batch_size,), np.int32)
         self._step = jax.jit(trainer.step, inline=True)  # Traced once, to inspect and to compile.
-        program = jaxprs.flatten(self._step.trace(self._state, indices, splits[0]).jaxpr, 0)
+        program = flatten(self._step.trace(self._state, indices, splits[0]).jaxpr, leaves=0)
         self.placement: Placement = choose_placement(
             strategy, program, len(runs), devices, runs_at_once
         )

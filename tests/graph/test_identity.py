@@ -117,7 +117,7 @@ def digests_of_the_zoo():
 
 
 def test_another_process_finds_the_same_digests():
-    code = "from tests.network.test_identity import *; print(digests_of_the_zoo())"
+    code = "from tests.graph.test_identity import *; print(digests_of_the_zoo())"
     environment = os.environ | {"PYTHONHASHSEED": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
     printed = subprocess.check_output([sys.executable, "-c", code], env=environment, text=True)
     assert printed.strip() == digests_of_the_zoo()

@@ -124,6 +124,86 @@ def test_keras_attention_and_forget_gate(keras):
     assert biases == {"LSTMCell_0/hf/bias"}
 
 
+class TwoCells(nn.RNNCellBase):
+    cell: type
+    num_feature_axes = 1
+
+    @nn.compact
+    def __call__(self, states, x):
+        first, x = self.cell(32)(states[0], x)
+        second, x = self.cell(32)(states[1], x)
+        return (first, second), x
+
+    @nn.nowrap
+    def initialize_carry(self, key, shape):
+        return ((jnp.zeros((1, 32)),) * 2,) * 2
+
+
+def stacked_cells(cell, unrolled):
+    def run(_, x):
+        cells = TwoCells(cell)
+        if not unrolled:
+            return nn.RNN(cells)(x)
+        states = cells.initialize_carry(None, None)
+        for time in range(x.shape[1]):
+            states, y = cells(states, x[:, time])
+        return y
+
+    return zoo.module(run)
+
+
+@pytest.mark.parametrize("unrolled", [False, True])
+@pytest.mark.parametrize("cell", [nn.LSTMCell, nn.OptimizedLSTMCell])
+def test_stacked_cells(cell, unrolled, torch, keras):
+    model = stacked_cells(cell, unrolled)
+    for path, ours in leaves(model, SEQUENCE, recipes.pytorch()).items():
+        if path.endswith("kernel"):
+            assert_same_law(ours, torch.nn.LSTM(len(ours), 32).weight_ih_l0)
+    for path, ours in leaves(model, SEQUENCE, recipes.keras()).items():
+        gate, name = path.split("/")[-2:]
+        if name == "bias":
+            assert np.all(ours == (gate == "hf"))
+        else:
+            theirs = keras.layers.LSTMCell(32)
+            theirs.build((1, len(ours)))
+            assert_same_law(ours, theirs.recurrent_kernel if gate[0] == "h" else theirs.kernel)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "shape"),
+    [
+        ("LSTM", {"units": 32}, SEQUENCE),
+        ("LSTM", {"units": 32, "unroll": True}, SEQUENCE),
+        ("GRU", {"units": 32}, SEQUENCE),
+        ("ConvLSTM2D", {"filters": 8, "kernel_size": 3, "padding": "same"}, (1, 3, 4, 4, 6)),
+        ("DepthwiseConv2D", {"kernel_size": 3, "depth_multiplier": 8}, IMAGE),
+        ("PReLU", {}, (1, 64)),
+    ],
+)
+def test_keras_own_layers_start_as_they_did(name, options, shape, keras, key):
+    layer = getattr(keras.layers, name)(**options)
+    layer.build(shape)
+    own = [variable.value for variable in layer.trainable_variables]
+    state = [variable.value for variable in layer.non_trainable_variables]
+
+    def apply(params, x):
+        return layer.stateless_call(params, state, x)[0]
+
+    net = jinit.trace(apply, jnp.ones(shape), params=jax.eval_shape(lambda: own))
+    for ours, theirs in zip(jinit.init(key, net, recipes.keras()), own, strict=True):
+        if len(np.unique(theirs)) <= 2:
+            np.testing.assert_array_equal(ours, theirs)
+        else:
+            assert_same_law(ours, theirs)
+
+
+def test_pytorch_prelu_and_transposed_convolution_of_stride_1(torch):
+    model = zoo.module(lambda _, x: nn.PReLU()(nn.ConvTranspose(128, (3, 3))(x)))
+    ours = leaves(model, IMAGE, recipes.pytorch())
+    assert_same_law(ours["ConvTranspose_0/kernel"], torch.nn.ConvTranspose2d(32, 128, 3).weight)
+    assert ours["PReLU_0/negative_slope"] == torch.nn.PReLU().weight.item()
+
+
 KERNEL = (3, 3, 32, 96)
 
 

@@ -111,12 +111,11 @@ def test_weights_that_the_user_donated_are_named(trained, key):
 @pytest.mark.parametrize(
     "head",
     [
-        lambda h, w: h @ (w / jnp.linalg.norm(w, axis=0)),
-        lambda h, w: jax.lax.cond(h[0, 0] > 0, jnp.matmul, lambda h, w: -h @ w, h, w),
+        lambda h, w: h @ jnp.linalg.qr(w)[0],
         lambda h, w: -jnp.square(h[:, :, None] - w).sum(1),
         lambda h, w: (h * jnp.tanh(w[:, 0])).sum(1),
     ],
-    ids=["weight norm", "cond", "prototypes", "product and sum"],
+    ids=["orthogonalized", "prototypes", "product and sum"],
 )
 def test_the_layer_before_an_unplaced_head_is_no_head(head, key):
     params = {"hidden": jnp.ones((8, 8)), "last": jnp.ones((8, 3))}

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from jinit.graph.views import View
-from jinit.structure.layer import Part
 from jinit.structure.overlaps import covers_leaf, overlapping
+from jinit.structure.parts import Part
 
 SHAPE = (2, 3, 4)
 

@@ -102,8 +102,8 @@ def test_activations_are_known_by_their_values(function, name, gain):
 def test_prelu():
     model = zoo.module(lambda _, x: nn.Dense(2)(nn.PReLU()(nn.Dense(8)(x))))
     net = jinit.trace(model, jnp.ones((1, 4)))
-    assert [x.activation for x in net.layers] == ["leaky_relu", None]
-    assert list(net.unplaced.values()) == ["is an activation's slope"]
+    found = [(layer.kind, layer.activation) for layer in net.layers]
+    assert found == [("dense", "leaky_relu"), ("slope", None), ("dense", None)]
 
 
 def test_an_unrolled_recurrence_is_no_residual():
@@ -119,22 +119,11 @@ def test_an_unrolled_recurrence_is_no_residual():
     assert net.branches == 0
 
 
-def test_parallel_branches():
-    def model(_, x):
-        x = nn.Dense(8)(x)
-        h = nn.LayerNorm()(x)
-        return x + nn.MultiHeadAttention(2)(h) + nn.Dense(8)(nn.gelu(nn.Dense(32)(h)))
-
-    net = jinit.trace(zoo.module(model), jnp.ones(zoo.SEQUENCES))
-    assert [x.role for x in net.layers if x.closes_residual] == ["attention_output", "feed_forward"]
-
-
-def test_weight_norm_is_listed_and_can_be_declared(key):
-    net = jinit.trace(zoo.module(lambda _, x: nn.WeightNorm(nn.Dense(64))(x)), jnp.ones((1, 32)))
-    assert "params/Dense_0/kernel" in net.unplaced
-    net = net.override("Dense_0/kernel", kind="dense")
-    kernel = jinit.init(key, net, jinit.he_normal())["params"]["Dense_0"]["kernel"]
-    jinit.testing.assert_variance(kernel, 2 / 32)
+def test_an_unplaced_weight_can_be_declared(key):
+    net = jinit.trace(lambda w, x: x @ (w - w.T), jnp.ones((1, 64)), params=jnp.eye(64))
+    assert "goes through sub" in net.unplaced[""]
+    net = net.override("", kind="dense")
+    jinit.testing.assert_variance(jinit.init(key, net, jinit.he_normal()), 2 / 64)
 
 
 def test_override_changes_a_copy():

@@ -97,8 +97,9 @@ def test_vit_with_dropout():
         *ENCODER,
         ("head", 32, 10, None),
     ]
-    assert set(net.unplaced) == {"params/position", "params/token"}
-    assert "Not placed: params/token" in str(net)
+    tables = [(layer.path, layer.role) for layer in net.layers if layer.kind == "table"]
+    assert tables == [("params/position", "position"), ("params/token", "token")]
+    assert not net.unplaced
 
 
 def test_gpt_with_a_tied_head():

@@ -12,7 +12,7 @@ import optax
 import pytest
 
 import jinit
-from jinit.graph import jaxprs
+from jinit.graph.flattening import flatten
 from jinit.sweeps import runner
 from jinit.sweeps.checkpoints import Checkpoints
 from jinit.sweeps.data import as_split
@@ -101,7 +101,7 @@ def test_every_kind_of_key_gives_one_seed_the_same_dropout(impl, run, assert_sam
 def test_an_accelerator_need_not_know_its_memory(statistics, width, monkeypatch):
     device = SimpleNamespace(platform="gpu", memory_stats=lambda: statistics)
     monkeypatch.setattr(jax, "local_devices", lambda: [device])
-    step = jaxprs.flatten(jax.make_jaxpr(jax.numpy.sin)(np.ones(100, "f")), 0)
+    step = flatten(jax.make_jaxpr(jax.numpy.sin)(np.ones(100, "f")), leaves=0)
     assert choose_placement("auto", step, 4, [device], None).width == width
 
 

@@ -1,0 +1,270 @@
+"""Read how a weight is computed, backwards from where it meets the signal to its leaves."""
+
+import dataclasses
+
+import numpy as np
+
+from jinit.graph.constants import entries_of
+from jinit.graph.primitives import ONLY_MOVES, SUMS, Effect
+from jinit.graph.program import Op, Value, ancestors, constant_factor, origin
+from jinit.graph.views import NotAView, View
+from jinit.structure.patterns.norms import Norm
+from jinit.structure.patterns.pointwise import Regions
+from jinit.structure.weights.forms import PLAIN, Form, Gain, Normalization
+from jinit.structure.weights.signals import Signals
+from jinit.structure.weights.terms import Term, Weight, side_by_side
+
+
+class _NotUnderstood(Exception):
+    pass
+
+
+class WeightReader:
+    def __init__(self, signals: Signals, regions: Regions, norms: dict[Op, Norm]) -> None:
+        self._signals = signals
+        self._regions = regions
+        self._norms = norms
+        self._known: dict[Value, Weight | None] = {}
+        self.estimates: set[int] = set()
+        """The leaves that only help to measure a weight, as spectral norm's vector does."""
+
+    def read(self, value: Value) -> Weight | None:
+        """The weight that a value is, or None if it is none or is not understood."""
+        if value not in self._known:
+            self._known[value] = None
+            if self._signals.is_weight(value):
+                try:
+                    self._known[value] = self._by_rule(value)
+                except (_NotUnderstood, NotAView):
+                    self._known[value] = self._as_function(value)
+        return self._known[value]
+
+    def _need(self, value: Value) -> Weight:
+        weight = self.read(value)
+        if weight is None:
+            raise _NotUnderstood
+        return weight
+
+    def _by_rule(self, value: Value) -> Weight:
+        op = value.producer
+        if op is None:
+            return Weight((Term(self._signals.positions[value], View.of(value.shape)),))
+        if op.name in ("round", "floor") or (op.effect is Effect.COPY and value.is_discrete):
+            return self._need(op.inputs[0]).with_form(_quantized)
+        if op.effect in ONLY_MOVES or op.effect is Effect.LOOKUP:
+            return self._need(op.inputs[0]).through(op, value)
+        if op.name in ("concatenate", "stack"):
+            return side_by_side([self._need(operand) for operand in op.inputs], op)
+        if op in self._norms:
+            return self._normalized(op, self._norms[op])
+        if op.name in ("mul", "div", "neg"):
+            return self._product(op)
+        if op.name in SUMS:
+            return self._sum(op)
+        if op.name in ("clamp", "max", "min"):
+            return self._clipped(op)
+        if op.name == "select_n":
+            return self._selected(op)
+        if op.name == "dot_general":
+            return self._low_rank(op)
+        raise _NotUnderstood
+
+    def _as_function(self, value: Value) -> Weight | None:
+        source = self._regions.source(value)
+        inner = None if source is value or value.is_discrete else self.read(source)
+        if inner is None or inner.adapters or any(term.form != PLAIN for term in inner.terms):
+            return None
+        return inner.with_form(lambda _: Form(function=self._regions.function(value)))
+
+    def _main_operand(self, op: Op) -> Value:
+        """The weight that the op adjusts: the largest, and the one that has a gradient."""
+
+        def importance(operand: Value) -> tuple[bool, int, bool]:
+            is_product = self._is_low_rank(operand)
+            return not _is_frozen(operand), origin(operand).size, not is_product
+
+        return max(self._signals.weights_among(op.inputs), key=importance)
+
+    def _is_low_rank(self, value: Value) -> bool:
+        weight = self.read(value)
+        return bool(weight and weight.terms and weight.terms[0].low_rank)
+
+    def _broadcast(self, operand: Value, op: Op) -> Weight:
+        weight = self._need(operand)
+        return weight if operand.shape == op.output.shape else weight.through(op, op.output)
+
+    def _shares_leaves(self, first: Value, second: Value) -> bool:
+        return not self._signals.leaves_of(first).isdisjoint(self._signals.leaves_of(second))
+
+    def _product(self, op: Op) -> Weight:
+        main = self._main_operand(op)
+        if op.name == "div" and main is not op.inputs[0]:
+            raise _NotUnderstood
+        weight = self._broadcast(main, op)
+        factor = constant_factor(op, main)
+        if factor == 0:
+            raise _NotUnderstood
+        if factor is not None:
+            return weight.with_form(lambda form: form.times(factor))
+
+        other = op.other(main)
+        is_smaller = origin(other).size < origin(main).size
+        is_mask = self._signals.is_constant(other) or origin(other).is_discrete
+        if is_mask or (_is_frozen(other) and not is_smaller):
+            return _masked(weight, other, inverted=op.name == "div")
+        if not is_smaller:
+            raise _NotUnderstood
+        if all(term.form.is_quantized for term in weight.terms):
+            return weight  # This multiplies the step size back in.
+        if op.name == "div" or self._shares_leaves(main, other):
+            return self._divided(weight, main, other)
+        return self._with_gain(weight, self.read(other), op)
+
+    def _divided(self, weight: Weight, main: Value, divisor: Value) -> Weight:
+        """By a measure of its own size, or by the step size for rounding."""
+        names = {value.made_by for value in ancestors([divisor])}
+        normalization: Normalization = "other"
+        if not names.isdisjoint({"dot_general", "svd"}):
+            normalization = "spectral"
+            self.estimates |= self._signals.leaves_of(divisor) - self._signals.leaves_of(main)
+        return weight.with_form(lambda form: dataclasses.replace(form, normalization=normalization))
+
+    def _normalized(self, op: Op, norm: Norm) -> Weight:
+        def normalize(form: Form) -> Form:
+            if form.offset or form.function:
+                raise _NotUnderstood
+            return dataclasses.replace(form, normalization="rms", factor=norm.factor)
+
+        weight = self._broadcast(norm.input, op).with_form(normalize)
+        if norm.scale is None:
+            return weight
+        return self._with_gain(weight, self.read_moved(norm.scale, norm.scale_moves), op)
+
+    def read_moved(self, value: Value, moves: tuple[Op, ...]) -> Weight | None:
+        """A weight, as it lies after these ops moved what it multiplies or is added to."""
+        weight = self.read(value)
+        try:
+            for op in moves:
+                if weight and (op.effect is not Effect.POINTWISE or value.shape != op.output.shape):
+                    weight = weight.through(op, op.output)
+                value = op.output
+        except NotAView:
+            return None
+        return weight
+
+    def _with_gain(self, weight: Weight, multiplier: Weight | None, op: Op) -> Weight:
+        """A gain that cannot be set is left out of the form, and so keeps the model's start."""
+        if multiplier is None or len(multiplier.terms) != 1 or len(weight.terms) != 1:
+            return weight
+        (term,), (gain_term,) = weight.terms, multiplier.terms
+        if not gain_term.form.is_affine or term.form.gain or term.form.offset or term.low_rank:
+            return weight
+        axes = [[axis] for axis in range(len(op.output.shape))]
+        gain = Gain(
+            part=gain_term.arranged(*(axes if gain_term.view.axes else [[]] * len(axes))),
+            direction=term.arranged(*axes),
+            factor=gain_term.form.factor,
+            offset=gain_term.form.offset,
+        )
+        sizes = zip(gain.part.view.shape, gain.direction.view.shape, strict=True)
+        if any(own not in (1, whole) for own, whole in sizes):
+            return weight
+        gain.part.view.box()
+        term = dataclasses.replace(term, form=dataclasses.replace(term.form, gain=gain))
+        return dataclasses.replace(weight, terms=(term,))
+
+    def _sum(self, op: Op) -> Weight:
+        main = self._main_operand(op)
+        other = op.other(main)
+        weight = self._broadcast(main, op)
+        if op.name == "sub" and main is op.inputs[1]:
+            weight = weight.with_form(lambda form: form.times(-1))
+        if other.number is not None:
+            shift = -other.number if op.name == "sub" and other is op.inputs[1] else other.number
+            return weight.with_form(
+                lambda form: dataclasses.replace(form, offset=form.offset + shift)
+            )
+
+        if self._signals.is_constant(other):
+            return Weight(terms=(), adapters=weight.terms) if self._is_low_rank(main) else weight
+        if self._shares_leaves(main, other):
+            if _is_frozen(other):  # The straight-through estimator, arxiv.org/abs/1308.3432
+                return weight.with_form(_quantized)
+            if origin(other).size < origin(main).size:  # Its own mean.
+                return weight
+            raise _NotUnderstood
+        if self._is_low_rank(main):  # Beside a frozen base.
+            main, other, weight = other, main, self._broadcast(other, op)
+        if self._is_low_rank(other) and weight.axis is None:
+            return dataclasses.replace(weight, adapters=weight.adapters + self._need(other).terms)
+        return weight  # What else is added, such as learned noise, keeps the model's start.
+
+    def _clipped(self, op: Op) -> Weight:
+        """Bounds far from any start change nothing. Near ones make it a function."""
+        main = self._main_operand(op)
+        for bound in op.inputs:
+            if bound is main:
+                continue
+            is_near = bound.number is not None and abs(bound.number) < 1
+            if is_near or (bound.number is None and origin(bound).size >= origin(main).size):
+                raise _NotUnderstood
+        return self._broadcast(main, op)
+
+    def _selected(self, op: Op) -> Weight:
+        mask, *cases = op.inputs
+        weights = self._signals.weights_among(cases)
+        if len(cases) != 2 or len(weights) != 1 or self._regions.source(op.output) is not op.output:
+            raise _NotUnderstood
+        return _masked(self._need(weights[0]), mask, negated=weights[0] is cases[0])
+
+    def _low_rank(self, op: Op) -> Weight:
+        contracted, batch = op.params["dimension_numbers"]
+        parts = []
+        for operand, inner, shared in zip(op.inputs, contracted, batch, strict=True):
+            weight = self._need(operand)
+            if len(weight.terms) != 1 or weight.terms[0].low_rank or shared:
+                raise _NotUnderstood
+            outer = [axis for axis in range(len(operand.shape)) if axis not in inner]
+            parts.append(weight.terms[0].arranged(outer, inner))
+        term = Term(
+            leaf=parts[0].leaf,
+            view=View.of(op.output.shape),
+            slicings=self._need(op.inputs[0]).terms[0].slicings,
+            low_rank=(parts[0], parts[1]),
+        )
+        if parts[0].leaf == parts[1].leaf:
+            raise _NotUnderstood
+        return Weight((term,))
+
+
+def _is_frozen(value: Value) -> bool:
+    while value.producer and value.producer.effect in ONLY_MOVES:
+        if value.made_by == "stop_gradient":
+            return True
+        value = value.producer.inputs[0]
+    return False
+
+
+def _quantized(form: Form) -> Form:
+    """Whatever brings a weight to the range of its integers is taken to be undone again."""
+    normalization = None if form.normalization == "other" else form.normalization
+    factor = form.factor if normalization else 1.0
+    return dataclasses.replace(
+        form, is_quantized=True, normalization=normalization, factor=factor, offset=0.0
+    )
+
+
+def _masked(weight: Weight, mask: Value, inverted: bool = False, negated: bool = False) -> Weight:
+    entries = entries_of(mask)
+    if entries is None and origin(mask).size == 1:  # A scale in the model's state, as fp8 has.
+        return weight
+    rms = 1.0
+    if entries is not None:
+        entries = np.abs(~entries if negated else entries).astype(float)
+        with np.errstate(all="ignore"):
+            rms = float(np.sqrt(np.mean(entries ** (-2 if inverted else 2))))
+    if not 0 < rms < np.inf:
+        raise _NotUnderstood
+    return weight.with_form(
+        lambda form: dataclasses.replace(form, mask_rms=(form.mask_rms or 1.0) * rms)
+    )

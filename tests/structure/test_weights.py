@@ -1,0 +1,341 @@
+"""Weights that are computed from their leaves, against what the model itself then applies."""
+
+import flax.linen as nn
+import jax
+import numpy as np
+import optax
+import pytest
+from chex import assert_trees_all_equal
+from jax import P, lax, numpy as jnp
+
+import jinit
+from jinit import recipes
+from jinit.testing import assert_variance
+from tests import zoo
+
+INPUTS, OUTPUTS = 48, 64
+X = np.random.default_rng(0).standard_normal((256, INPUTS), "f")
+MASK = np.random.default_rng(1).random((INPUTS, OUTPUTS)) < 0.3
+
+
+def straight_through(w):
+    step = jnp.abs(w).max() / 127
+    return w + lax.stop_gradient(jnp.round(w / step) * step - w)
+
+
+def standardized(w):
+    return (w - w.mean(0)) * lax.rsqrt(w.var(0) * len(w) + 1e-12)
+
+
+FORMULAS = {
+    "factor": lambda p: p["w"] * 0.1,
+    "factors": lambda p: -(3 * p["w"].T).T / jnp.sqrt(INPUTS),
+    "mask": lambda p: p["w"] * MASK,
+    "selection": lambda p: jnp.where(jnp.tri(INPUTS, OUTPUTS, dtype=bool), 0, p["w"]),
+    "weight norm": lambda p: p["g"] * p["w"] / jnp.linalg.norm(p["w"], axis=0),
+    "gain first": lambda p: p["w"] * (p["g"] / jnp.linalg.norm(p["w"], axis=0)),
+    "gain with an offset": lambda p: p["w"] / jnp.linalg.norm(p["w"], axis=0) * (1 + p["g"]),
+    "standardized": lambda p: standardized(p["w"]) * p["g"],
+    "spectral with a gain": lambda p: p["w"] / jnp.linalg.norm(p["w"], 2) * p["g"],
+    "gain alone": lambda p: p["w"] * p["g"],
+    "low rank": lambda p: p["w"] + 2 * p["a"] @ p["b"],
+    "low rank, transposed": lambda p: (p["b"].T @ p["a"].T + p["w"].T).T,
+    "dora": lambda p: (v := p["w"] + p["a"] @ p["b"]) / jnp.linalg.norm(v, axis=0) * p["g"],
+    "straight through": lambda p: straight_through(p["w"]),
+    "rounded": lambda p: jnp.clip(jnp.round(p["w"] * 128), -127, 127) / 128,
+    "fp8": lambda p: p["w"].astype(jnp.float8_e4m3fn).astype(float),
+}
+
+
+def traced(formula):
+    shapes = {"w": (INPUTS, OUTPUTS), "g": (OUTPUTS,), "a": (INPUTS, 2), "b": (2, OUTPUTS)}
+    params = {name: jnp.full(shape, 0.5) for name, shape in shapes.items()}
+    params["bias"] = jnp.ones(OUTPUTS)
+    return jinit.trace(lambda p, x: x @ formula(p) + p["bias"], X, params=params)
+
+
+@pytest.mark.parametrize("name", FORMULAS)
+def test_a_recipe_sets_the_weight_that_is_applied(name, key):
+    net = traced(FORMULAS[name])
+    layer = net.layers[0]
+    assert (layer.path, layer.kind, layer.role, layer.bias) == ("w", "dense", "head", "bias")
+    assert (layer.fan_in, layer.fan_out, net.unexamined) == (INPUTS, OUTPUTS, ())
+    applied = FORMULAS[name](jinit.init(key, net, jinit.he_normal()))
+    assert_variance(applied, 2 / INPUTS, kurtosis=10)  # A mask of density 0.3 has 3 / 0.3.
+
+
+@pytest.mark.parametrize("name", sorted(FORMULAS.keys() - {"rounded", "fp8"}))
+def test_lsuv_sets_the_weight_that_is_applied(name, key):
+    net = traced(FORMULAS[name])
+    params = jinit.init(key, net, recipes.pytorch()) | {"b": jnp.full((2, OUTPUTS), 0.1)}
+    params, _ = jinit.lsuv(net, params, X)
+    assert (X @ FORMULAS[name](params) + params["bias"]).std() == pytest.approx(1, abs=1e-3)
+
+
+def test_weight_norm_applies_exactly_what_was_drawn(key):
+    model = zoo.module(lambda _, x: nn.WeightNorm(nn.Dense(OUTPUTS))(x))
+    net = jinit.trace(model, X)
+    applied = model.apply(jinit.init(key, net, jinit.orthogonal(3)), jnp.eye(INPUTS))
+    np.testing.assert_allclose(applied @ applied.T, 9 * np.eye(INPUTS), atol=1e-4)
+
+
+def test_a_zero_under_weight_norm_is_a_zero_gain_that_can_learn(key):
+    formula = FORMULAS["weight norm"]
+    params = jinit.init(key, traced(formula), jinit.zeros)
+    assert not formula(params).any()
+    assert jax.grad(lambda p: formula(p).sum())(params)["g"].all()
+
+
+def test_resetting_one_block_keeps_the_gains_of_the_others(key):
+    def model(p, x):
+        return jnp.split(x @ FORMULAS["weight norm"](p), 2, axis=-1)
+
+    trained = {"w": jinit.normal(1.0)(key, (INPUTS, OUTPUTS)), "g": jnp.full(OUTPUTS, 7.0)}
+    net = jinit.trace(model, X, params=trained)
+    reset = recipes.rule(jinit.zeros, where=lambda layer: layer.block == 0)
+    first, second = model(jinit.init(key, net, reset), X)
+    assert not first.any()
+    np.testing.assert_array_equal(second, model(trained, X)[1])
+
+
+def test_a_rule_that_names_a_leaf_sets_it_as_it_is_stored(key):
+    net = traced(FORMULAS["factor"])
+    assert np.all(jinit.init(key, net, recipes.rule(jinit.ones, path="w"))["w"] == 1)
+    assert np.all(jinit.init(key, net, recipes.rule(jinit.ones, kind="dense"))["w"] == 10)
+
+
+@pytest.mark.parametrize("name", ["weight norm", "gain with an offset", "factors"])
+def test_gradinit_scales_the_weight_that_is_applied(name, key):
+    net = traced(FORMULAS[name])
+    before = jinit.init(key, net, jinit.he_normal(gain=4))
+    after, info = jinit.gradinit(net, before, X, targets=np.arange(len(X)) % OUTPUTS, steps=10)
+    assert abs(info.factors["w"] - 1) > 0.05
+    expected = info.factors["w"] * FORMULAS[name](before)
+    np.testing.assert_allclose(FORMULAS[name](after), expected, rtol=1e-4)
+
+
+def test_spectral_norm_fixes_the_scale(key):
+    model = zoo.module(lambda _, x: nn.SpectralNorm(nn.Dense(8))(x, update_stats=True))
+    net = jinit.trace(model, X)
+    assert [(layer.kind, layer.fan_in, layer.role) for layer in net.layers] == [
+        ("dense", 48, "head")
+    ]
+    assert "only in direction" in str(jinit.plan(net))
+    _, info = jinit.lsuv(net, jinit.init(key, net), X)
+    assert "fixes its scale" in info.skipped["params/Dense_0/kernel"]
+    with pytest.raises(ValueError, match="to act as zero"):
+        jinit.init(key, net, jinit.zeros)
+
+    variables = jax.eval_shape(model.init, key, X)
+    as_function = jinit.trace(lambda v, x: model.apply(v, x, mutable=True)[0], X, params=variables)
+    assert not as_function.parameters["batch_stats/SpectralNorm_0/Dense_0/kernel/u"].is_trainable
+
+
+def test_fp8_dots(key):
+    model = zoo.mlp(3, 64, dot_general_cls=nn.Fp8DirectDotGeneralOp)
+    nets = jinit.trace(model, X), jinit.trace(zoo.mlp(3, 64), X)
+    assert_trees_all_equal(*(jinit.init(key, net)["params"] for net in nets))
+    params, _ = jinit.lsuv(nets[0], jinit.init(key, nets[0], jinit.he_normal()), X)
+    assert model.apply(params, X).std() == pytest.approx(1, abs=0.05)
+
+
+def test_quantized_signals_change_no_fact():
+    def model(p, x, quantize):
+        hidden = nn.relu(quantize(x) @ quantize(p["a"]) + p["b"])
+        return x + quantize(hidden) @ quantize(p["c"])
+
+    params = {"a": jnp.ones((INPUTS, 8)), "b": jnp.ones(8), "c": jnp.ones((8, INPUTS))}
+    plans = [
+        str(jinit.plan(jinit.trace(model, X, params=params, quantize=quantize)))
+        for quantize in (straight_through, lambda x: x)
+    ]
+    assert plans[0] == plans[1]
+
+
+def centred(x):
+    return x - x.mean(-1, keepdims=True)
+
+
+def deviation(x):
+    return jnp.sqrt(x.var(-1, keepdims=True) + 1e-6)
+
+
+NORMS = {
+    "scale last": lambda x, g: centred(x) / deviation(x) * g,
+    "scale first": lambda x, g: g * centred(x) / deviation(x),
+    "scale folded": lambda x, g: centred(x) * (g / deviation(x)),
+    "reciprocal": lambda x, g: (1 / deviation(x)) * g * centred(x),
+    "power": lambda x, g: centred(x) * g * (x.var(-1, keepdims=True) + 1e-6) ** -0.5,
+    "length": lambda x, g: x / jnp.linalg.norm(x, axis=-1, keepdims=True) * 8**0.5 * g,
+    "offset": lambda x, g: centred(x) / deviation(x) * (1 + g),
+    "offset first": lambda x, g: (g + 1) * centred(x) / deviation(x),
+    "exponential": lambda x, g: centred(x) / deviation(x) * jnp.exp(g),
+}
+
+
+@pytest.mark.parametrize("name", NORMS)
+def test_a_norm_in_any_order_of_its_factors(name, key):
+    def model(p, x):
+        return NORMS[name](x @ p["w"], p["g"]) + p["b"]
+
+    params = {"w": jnp.zeros((INPUTS, 8)), "g": jnp.full(8, 5.0), "b": jnp.ones(8)}
+    net = jinit.trace(model, X, params=params)
+    facts = [(layer.kind, layer.norm, layer.bias, layer.input_factor) for layer in net.layers]
+    assert facts == [("dense", "layer", None, 1), ("norm", "layer", "b", 1)]
+    np.testing.assert_allclose((model(jinit.init(key, net), X) ** 2).mean(-1), 1, atol=1e-3)
+
+
+@pytest.mark.parametrize(("gate", "stored"), [(lambda g: 1 + g, -1), (jnp.tanh, 0)])
+def test_a_closer_is_zero_as_it_is_applied(gate, stored, key):
+    params = {"w": jnp.ones((INPUTS, INPUTS)), "g": jnp.ones(())}
+    net = jinit.trace(lambda p, x: x + gate(p["g"]) * (x @ p["w"]), X, params=params)
+    assert jinit.init(key, net, recipes.rezero())["g"] == stored
+
+
+def test_factors_on_the_signal_are_kept_and_not_undone(key):
+    params = {"w": jnp.ones((INPUTS, OUTPUTS)), "b": jnp.ones(OUTPUTS)}
+    net = jinit.trace(lambda p, x: (x / 4 @ p["w"]) * 3 + p["b"] * 0.5, X, params=params)
+    (layer,) = net.layers
+    assert (layer.input_factor, layer.output_factor, layer.bias) == (0.25, 3, "b")
+    params = jinit.init(key, net, recipes.rule(jinit.he_normal(), bias=jinit.ones))
+    assert_variance(params["w"], 2 / INPUTS)
+    assert np.all(params["b"] == 2)
+
+
+def test_a_bias_after_a_sum_of_products_is_placed_gate_by_gate():
+    def model(p, xs):
+        def step(h, x):
+            gate, candidate = jnp.split(x @ p["in"] + h @ p["state"] + p["bias"], 2, axis=-1)
+            return nn.sigmoid(gate) * jnp.tanh(candidate), None
+
+        return lax.scan(step, jnp.zeros((2, 4)), xs)[0]
+
+    params = {"in": jnp.ones((3, 8)), "state": jnp.ones((4, 8)), "bias": jnp.ones(8)}
+    net = jinit.trace(model, jnp.ones((5, 2, 3)), params=params)
+    assert [(each.name, each.bias, each.activation, each.role) for each in net.layers] == [
+        ("in[0]", "bias", "sigmoid", None),
+        ("in[1]", "bias", "tanh", None),
+        ("state[0]", None, "sigmoid", "recurrent"),
+        ("state[1]", None, "tanh", "recurrent"),
+    ]
+
+
+def block(h, w, b):
+    return h + jnp.tanh(h @ w + b)
+
+
+def in_while_loop(p, x):
+    def step(carry):
+        i, h = carry
+        return i + 1, block(h, p["w"][i], p["b"][i])
+
+    return lax.while_loop(lambda carry: carry[0] < 3, step, (0, x))[1]
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda p, x: lax.fori_loop(0, 3, lambda i, h: block(h, p["w"][i], p["b"][i]), x),
+        in_while_loop,
+    ],
+    ids=["fori_loop", "while_loop"],
+)
+def test_a_loop_that_indexes_a_stack(model, key):
+    params = {"w": jnp.ones((3, INPUTS, INPUTS)), "b": jnp.ones((3, INPUTS))}
+    net = jinit.trace(model, X, params=params)
+    (layer,) = net.layers
+    assert (layer.stack, layer.fan_in, layer.bias, net.branches) == ((3,), INPUTS, "b", 3)
+    assert not jinit.init(key, net)["b"].any()
+
+
+def test_lsuv_scales_each_slice_of_a_fori_loop(key):
+    def model(w, x):
+        return lax.fori_loop(0, 3, lambda i, h: h @ w[i], x)
+
+    weights = jinit.normal(1.0)(key, (3, INPUTS, INPUTS))
+    scaled, _ = jinit.lsuv(jinit.trace(model, X, params=weights), weights, X)
+    stds = [(X @ scaled[0]).std(), (X @ scaled[0] @ scaled[1]).std(), model(scaled, X).std()]
+    np.testing.assert_allclose(stds, 1, atol=1e-3)
+
+
+def sharded(layer, x_spec, w_spec, out_spec):
+    mesh = jax.make_mesh(
+        (2,), ("m",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu")[:2]
+    )
+    specs = {"in_specs": (x_spec, w_spec), "out_specs": out_spec}
+    return jax.shard_map(layer, mesh=mesh, check_vma=False, **specs)
+
+
+def with_custom_vmap(x, w):
+    layer = jax.custom_batching.custom_vmap(lambda x, w: x @ w)
+    layer.def_vmap(lambda size, batched, x, w: (x @ w, True))
+    return layer(x, w)
+
+
+def gathering(x, w):
+    return x @ lax.all_gather(w, "m", tiled=True)
+
+
+WRAPPED = {
+    "cond": lambda x, w: lax.cond(x.sum() > 0, jnp.matmul, lambda x, w: x @ w, x, w),
+    "platform_dependent": lambda x, w: lax.platform_dependent(
+        x, w, cpu=jnp.matmul, default=lambda x, w: jnp.einsum("bi,io->bo", x, w)
+    ),
+    "custom_vmap": with_custom_vmap,
+    "shard_map by columns": lambda x, w: sharded(jnp.matmul, P(), P(None, "m"), P(None, "m"))(x, w),
+    "shard_map by rows": lambda x, w: sharded(
+        lambda x, w: lax.psum(x @ w, "m"), P(None, "m"), P("m"), P()
+    )(x, w),
+    "shard_map with all_gather": lambda x, w: sharded(gathering, P("m"), P("m"), P("m"))(x, w),
+}
+
+
+@pytest.mark.parametrize("name", WRAPPED)
+def test_a_layer_inside_another_transformation(name, key):
+    def model(p, x):
+        return nn.relu(WRAPPED[name](x, p["a"])) @ p["b"]
+
+    params = {"a": jnp.ones((INPUTS, OUTPUTS)), "b": jnp.ones((OUTPUTS, 4))}
+    net = jinit.trace(model, X, params=params)
+    assert [(each.shape, each.stack, each.activation, each.role) for each in net.layers] == [
+        ((INPUTS, OUTPUTS), (), "relu", None),
+        ((OUTPUTS, 4), (), None, "head"),
+    ]
+    labels = np.arange(len(X)) % 4
+    params = jinit.init(key, net)
+    report = jinit.diagnose(
+        net, params, X, loss=lambda y: optax.softmax_cross_entropy_with_integer_labels(y, labels)
+    )
+    assert report.ok
+
+
+def test_running_statistics_among_a_functions_parameters(key):
+    def model(p, x, train):
+        y = x @ p["w"]
+        mean, variance = (y.mean(0), y.var(0)) if train else (p["mean"], p["variance"])
+        updates = 0.9 * p["mean"] + 0.1 * mean, 0.9 * p["variance"] + 0.1 * variance
+        y = nn.relu(p["g"] * (y - mean) / jnp.sqrt(variance + 1e-5) + p["b"])
+        return (y, updates) if train else y
+
+    shapes = dict.fromkeys(["mean", "variance", "g", "b"], jax.ShapeDtypeStruct((8,), "f"))
+    shapes["w"] = jax.ShapeDtypeStruct((INPUTS, 8), "f")
+    for train in (False, True):
+        net = jinit.trace(model, X, params=shapes, train=train)
+        facts = [(each.path, each.norm, each.bias, each.activation) for each in net.layers]
+        assert facts == [("w", "batch", None, "relu"), ("g", "batch", "b", "relu")]
+        state = [path for path, parameter in net.parameters.items() if not parameter.is_trainable]
+        assert (state, net.unplaced) == (["mean", "variance"], {})
+        assert np.all(jinit.init(key, net)["variance"] == 1)
+
+
+def test_what_each_axis_of_a_leaf_means():
+    net = jinit.trace(zoo.scanned_mlp(), X)
+    stack = next(each for each in net.parameters.values() if len(each.shape) == 3)
+    assert stack.uses[0].axes == ("stack", "input", "output")
+    tied = jinit.trace(zoo.gpt(1), zoo.TOKENS).parameters
+    assert [use.axes for use in tied["params/Embed_0/embedding"].uses] == [
+        ("input", "output"),
+        ("output", "input"),
+    ]
+    heads = tied["params/MultiHeadDotProductAttention_0/out/kernel"]
+    assert heads.uses[0].axes == ("input", "input", "output")
