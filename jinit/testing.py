@@ -1,13 +1,13 @@
 """chex assertions about weights, for your own tests. Tolerances come from the standard error."""
 
 import math
-from typing import Any
 
 import chex
 import numpy as np
 from jax import numpy as jnp
 from jax.typing import ArrayLike
 
+from jinit.common.types import Argument, PyTree
 from jinit.diagnosis.diagnose import diagnose
 from jinit.diagnosis.report import Report
 from jinit.initializers.base import Initializer
@@ -85,10 +85,13 @@ def assert_initialized(
         assert_bounds(weights, low, high)
 
 
-def assert_healthy(net: Network | Report, params: Any = None, *inputs: Any, **options: Any) -> None:
+def assert_healthy(
+    net: Network | Report, params: PyTree = None, *inputs: PyTree, **options: Argument
+) -> None:
     """Check that `diagnose` finds no error. It takes the same arguments, or a report.
 
-    >>> net = jinit.trace(nn.Dense(2), x := jnp.eye(4))
+    >>> x = jnp.eye(4)
+    >>> net = jinit.trace(nn.Dense(2), x)
     >>> jinit.testing.assert_healthy(net, jinit.init(jax.random.key(0), net), x)
     """
     report = net if isinstance(net, Report) else diagnose(net, params, *inputs, **options)

@@ -14,9 +14,8 @@ from jinit.calibration.lsuv_pass import Measurement, measure
 from jinit.calibration.rescaling import rescale
 from jinit.common.arguments import as_scale
 from jinit.common.tables import Section, Tabular, table
-from jinit.common.types import Argument, PyTree
+from jinit.common.types import Argument, PyTree, Scale
 from jinit.graph.convolutions import compile_for_backend
-from jinit.initializers.base import Scale
 from jinit.recipes.rules import Names, Selection, select
 from jinit.structure.layer import Layer
 from jinit.structure.network import Network, check_network
@@ -86,7 +85,8 @@ def lsuv(
         **kwargs: Passed on to the model.
 
     >>> x = jax.random.normal(jax.random.key(0), (32, 4))
-    >>> net = jinit.trace(model := nn.Dense(8), x)
+    >>> model = nn.Dense(8)
+    >>> net = jinit.trace(model, x)
     >>> params, info = jinit.lsuv(net, jinit.init(jax.random.key(1), net), x)
     >>> round(float(model.apply(params, x).std()), 3)
     1.0

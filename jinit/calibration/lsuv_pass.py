@@ -11,10 +11,9 @@ from typing import NamedTuple
 from jax import Array, numpy as jnp
 
 from jinit.calibration.lsuv_choice import Scalable
-from jinit.common.types import PyTree
+from jinit.common.types import PyTree, Scale
 from jinit.graph.program import Value
 from jinit.graph.replay import Visited, can_tap, replay
-from jinit.initializers.base import Scale
 from jinit.structure.layer import Layer
 from jinit.structure.network import Network
 from jinit.structure.sites import Site

@@ -3,15 +3,16 @@
 import operator
 import warnings
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
 
 import jax
 import numpy as np
 from jax import numpy as jnp
 from jax.typing import DTypeLike
 
+from jinit.common.types import Argument, Scale
 
-def as_value(name: str, value: Any, kinds: str = "biuf") -> Any:
+
+def as_value(name: str, value: Argument, kinds: str = "biuf") -> Scale:
     """A Python number, a read-only array, or a tracer. NaN is refused."""
     if isinstance(value, jax.core.Tracer):
         return value
@@ -26,7 +27,7 @@ def as_value(name: str, value: Any, kinds: str = "biuf") -> Any:
     return array if array.ndim else array.item()
 
 
-def as_real(name: str, value: Any, *, infinite: bool = False) -> Any:
+def as_real(name: str, value: Argument, *, infinite: bool = False) -> Scale:
     """Like `as_value`, for a float that is finite unless `infinite` is set."""
     value = as_value(name, value)
     if not (infinite or isinstance(value, jax.core.Tracer) or np.isfinite(value).all()):
@@ -34,7 +35,7 @@ def as_real(name: str, value: Any, *, infinite: bool = False) -> Any:
     return float(value) if isinstance(value, int) else value
 
 
-def as_scale(name: str, value: Any) -> Any:
+def as_scale(name: str, value: Argument) -> Scale:
     """Like `as_real`, for a value that is not negative."""
     value = as_real(name, value)
     if not isinstance(value, jax.core.Tracer) and np.any(value < 0):
@@ -42,27 +43,27 @@ def as_scale(name: str, value: Any) -> Any:
     return value
 
 
-def as_count(name: str, value: Any) -> int:
+def as_count(name: str, value: Argument) -> int:
     """A whole number of at least 1."""
     if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < 1:
         raise ValueError(f"{name} must be a whole number of at least 1, got {value!r}.")
     return int(value)
 
 
-def check_order(**bounds: Any) -> None:
+def check_order(**bounds: Scale) -> None:
     """Check that the first keyword is below the second."""
     (low_name, low), (high_name, high) = bounds.items()
-    if not any(isinstance(x, jax.core.Tracer) for x in (low, high)) and np.any(low >= high):
+    if not any(isinstance(bound, jax.core.Tracer) for bound in (low, high)) and np.any(low >= high):
         raise ValueError(f"{low_name} must be below {high_name}, got {low} and {high}.")
 
 
-def check_choice(name: str, value: object, choices: Collection[Any]) -> None:
+def check_choice(name: str, value: object, choices: Collection[object]) -> None:
     """Check that a value is one of the choices, and list them if not."""
     if value not in tuple(choices):
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}.")
 
 
-def check_broadcasts(name: str, value: Any, shape: tuple[int, ...]) -> None:
+def check_broadcasts(name: str, value: Argument, shape: tuple[int, ...]) -> None:
     """Check that a value broadcasts to the weights' shape."""
     own = getattr(value, "shape", ())
     pairs = zip(own[::-1], shape[::-1], strict=False)
@@ -70,7 +71,7 @@ def check_broadcasts(name: str, value: Any, shape: tuple[int, ...]) -> None:
         raise ValueError(f"{name} has shape {own}, which does not broadcast to {shape}.")
 
 
-def as_shape(shape: Any) -> tuple[int, ...]:
+def as_shape(shape: Argument) -> tuple[int, ...]:
     """A tuple of sizes."""
     try:
         sizes = tuple(map(operator.index, (shape,) if isinstance(shape, int) else shape))
@@ -86,7 +87,8 @@ def as_shape(shape: Any) -> tuple[int, ...]:
 def as_dtype(dtype: DTypeLike | None, allow_integers: bool) -> np.dtype:
     """The dtype that JAX will really use."""
     used = np.dtype(jax.dtypes.canonicalize_dtype(float if dtype is None else dtype))
-    if dtype is not None and used != dtype and not any(dtype is x for x in (float, complex, int)):
+    names_a_width = all(dtype is not loose for loose in (None, float, complex, int))
+    if names_a_width and used != dtype:
         message = f"{np.dtype(dtype)} needs jax_enable_x64, which is off; the weights are {used}."
         warnings.warn(message, stacklevel=3)
     if used.char != "f":
@@ -104,7 +106,7 @@ def _is_signed(dtype: np.dtype) -> bool:
     return float(jnp.finfo(dtype).min) < 0
 
 
-def is_key(value: Any) -> bool:
+def is_key(value: object) -> bool:
     """Whether a value is an array of typed or legacy keys."""
     return isinstance(value, jax.Array | np.ndarray) and (
         jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
@@ -116,21 +118,22 @@ def default_key_impl() -> str:
     return jax.config.jax_default_prng_impl  # type: ignore[attr-defined]
 
 
-def as_key(key: Any) -> Any:
+def as_key(key: Argument) -> jax.Array:
     """Exactly one key."""
     if not is_key(key):
         raise TypeError(f"key must be a JAX key such as jax.random.key(0), got {key!r}.")
-    if key.ndim > (key.dtype == np.uint32):
+    single_rank = 1 if key.dtype == np.uint32 else 0
+    if key.ndim > single_rank:
         raise ValueError(f"key must be a single key, got shape {key.shape}. Use jax.vmap for many.")
     # What a legacy key means depends on a setting that jit's cache does not see.
     unusual = default_key_impl() != "threefry2x32"
     return jax.random.wrap_key_data(key) if unusual and key.dtype == np.uint32 else key
 
 
-def spell(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
+def spell(name: str, args: Sequence[Argument], kwargs: Mapping[str, Argument]) -> str:
     """A call as it would be typed."""
 
-    def text(value: Any) -> str:
+    def text(value: Argument) -> str:
         if isinstance(value, type | np.dtype):
             return repr(np.dtype(value).name)
         if isinstance(value, jax.core.Tracer) or getattr(value, "size", 0) > 8:
@@ -139,5 +142,6 @@ def spell(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
             return repr(value.tolist())
         return getattr(value, "__name__", None) or repr(value)
 
-    words = [*map(text, args), *(f"{keyword}={text(x)}" for keyword, x in kwargs.items())]
+    words = [text(value) for value in args]
+    words += [f"{keyword}={text(value)}" for keyword, value in kwargs.items()]
     return f"{name}({', '.join(words)})"

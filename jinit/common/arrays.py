@@ -1,9 +1,11 @@
 """Arrays of every kind: real, abstract, and random keys."""
 
 from collections.abc import Sequence
+from types import ModuleType
 
 import jax
 import numpy as np
+from jax import numpy as jnp
 from jax.sharding import Sharding
 
 from jinit.common.types import Leaf
@@ -11,6 +13,11 @@ from jinit.common.types import Leaf
 
 def is_array(leaf: object) -> bool:
     return isinstance(leaf, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct)
+
+
+def numpy_for(*values: object) -> ModuleType:
+    """NumPy, which compiles nothing, unless a value is JAX's and so may be traced."""
+    return jnp if any(isinstance(value, jax.Array) for value in values) else np
 
 
 def is_typed_key(array: Leaf) -> bool:

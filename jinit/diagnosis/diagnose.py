@@ -30,7 +30,8 @@ def diagnose(
         loss: `outputs -> losses`. Without it, gradients are those of a random direction.
         **kwargs: Passed on to the model.
 
-    >>> net = jinit.trace(nn.Sequential([nn.Dense(8), nn.relu, nn.Dense(2)]), x := jnp.eye(4))
+    >>> x = jnp.eye(4)
+    >>> net = jinit.trace(nn.Sequential([nn.Dense(8), nn.relu, nn.Dense(2)]), x)
     >>> report = jinit.diagnose(net, jinit.init(jax.random.key(0), net, jinit.zeros), x)
     >>> report.ok, [finding.code for finding in report.findings]
     (False, ['no-gradient'])

@@ -29,7 +29,8 @@ _DEEPEST_FOR_HE = 32
 class Finding(NamedTuple):
     """One cause of trouble. An error will stop or cripple training; anything less is advice.
 
-    >>> net = jinit.trace(nn.Dense(2), x := jnp.full((2, 4), jnp.nan))
+    >>> x = jnp.full((2, 4), jnp.nan)
+    >>> net = jinit.trace(nn.Dense(2), x)
     >>> finding = jinit.diagnose(net, jinit.init(jax.random.key(0), net), x).findings[0]
     >>> finding.code, finding.severity, finding.fix
     ('non-finite', 'error', 'x = jax.numpy.nan_to_num(x, posinf=0, neginf=0)')

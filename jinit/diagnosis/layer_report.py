@@ -9,7 +9,8 @@ from jinit.diagnosis.statistics import Statistics
 class LayerReport(NamedTuple):
     """One layer's statistics. Slice i of a scanned stack is named `path:i`.
 
-    >>> net = jinit.trace(nn.Dense(2), x := jnp.ones((1, 4)))
+    >>> x = jnp.ones((1, 4))
+    >>> net = jinit.trace(nn.Dense(2), x)
     >>> params = jinit.init(jax.random.key(0), net, jinit.ones)
     >>> jinit.diagnose(net, params, x).layers[0].activations.mean
     4.0

@@ -14,7 +14,7 @@ from jax import Array, numpy as jnp
 
 from jinit.common.types import Leaf, PyTree
 from jinit.diagnosis.observations import AttentionEntropy, Measured, Observed
-from jinit.diagnosis.statistics import FlatRegions, Stack, Summary, Sums, reduce_units, summarize
+from jinit.diagnosis.statistics import Bundle, FlatRegions, Summary, Sums, reduce_units, summarize
 from jinit.diagnosis.taps import feature_tap, in_execution_order, real_valued, tap_of
 from jinit.graph.convolutions import compile_for_backend
 from jinit.graph.losses import Loss
@@ -25,7 +25,7 @@ from jinit.structure.network import Network
 from jinit.structure.passes.attention import Scores
 from jinit.structure.weights.forms import PLAIN
 
-_LARGEST_STACKED = 2**14  # Larger tensors gain nothing from being reduced together.
+_LARGEST_BUNDLED = 2**14  # Larger tensors gain nothing from being reduced together.
 _MASKED = -1e4  # The weakest mask in common use.
 _SIGN_CYCLE = 4099  # So that large outputs need no large constant.
 
@@ -33,7 +33,7 @@ _Side: TypeAlias = Literal["value", "gradient"]
 _Summaries: TypeAlias = dict[Hashable, list[Summary]]
 
 
-class _Tensor(NamedTuple):
+class _Entries(NamedTuple):
     entries: Array
     """As `[slice, row, unit]`."""
     flat: FlatRegions = FlatRegions()
@@ -47,7 +47,7 @@ class _Forward(NamedTuple):
 
 
 class _Pass(NamedTuple):
-    stacks: list[tuple[Stack, Array | Sums]]
+    bundles: list[tuple[Bundle, Array | Sums]]
     entropies: list[Array]
     losses: Array | None
 
@@ -79,9 +79,9 @@ class Instrument:
         with np.errstate(all="ignore"):
             reduced = [self._reduce_in_place(region, leaves) for region in self._read_in_place]
             result: _Pass = jax.tree.map(np.asarray, running)
-            for stack, entries in result.stacks:
-                sums = entries if isinstance(entries, Sums) else reduce_units(entries, stack.flat)
-                reduced.append((stack, sums))
+            for bundle, entries in result.bundles:
+                sums = entries if isinstance(entries, Sums) else reduce_units(entries, bundle.flat)
+                reduced.append((bundle, sums))
             summaries = summarize(reduced)
 
         loss, blank_loss = (None, None) if result.losses is None else result.losses.tolist()
@@ -98,12 +98,12 @@ class Instrument:
             blank_loss=blank_loss,
         )
 
-    def _reduce_in_place(self, region: Hashable, leaves: list[Leaf]) -> tuple[Stack, Sums]:
+    def _reduce_in_place(self, region: Hashable, leaves: list[Leaf]) -> tuple[Bundle, Sums]:
         layer = self._weights[region]  # type: ignore[index]
         entries = _by_slice(layer, np.asarray(leaves[layer.kernel_part.leaf]))
         members = (((region, "value"), len(entries)),)
-        stack = Stack(shape=entries.shape[1:], flat=FlatRegions(), members=members)
-        return stack, reduce_units(entries, stack.flat)
+        bundle = Bundle(shape=entries.shape[1:], flat=FlatRegions(), members=members)
+        return bundle, reduce_units(entries, bundle.flat)
 
     def _observed(self, layer: Layer, number: int, summaries: _Summaries) -> Observed:
         region, tap = layer.kernel_part.region, self._tap_of[layer]
@@ -134,20 +134,20 @@ class Instrument:
         gradient = jax.grad(objective, argnums=(0, 1), has_aux=True)
         (weight_gradients, tapped_gradients), forward = gradient(weights, zeros)
 
-        tensors: dict[Hashable, _Tensor] = {}
+        tensors: dict[Hashable, _Entries] = {}
         for region, layer in self._weights.items():
             if region not in self._read_in_place:
                 applied = layer.form.applied(layer.kernel_part, leaves)
-                tensors[region, "value"] = _Tensor(_by_slice(layer, real_valued(applied)))
+                tensors[region, "value"] = _Entries(_by_slice(layer, real_valued(applied)))
             gradients = layer.kernel_part.read(weight_gradients)
-            tensors[region, "gradient"] = _Tensor(_by_slice(layer, real_valued(gradients)))
+            tensors[region, "gradient"] = _Entries(_by_slice(layer, real_valued(gradients)))
         tensors |= self._tapped_tensors(forward.tapped, "value")
         tensors |= self._tapped_tensors(tapped_gradients, "gradient")
         for position, array in enumerate(inputs):
             if jnp.issubdtype(array.dtype, jnp.inexact) or array.dtype == jnp.uint8:
                 rows = len(array) if array.ndim > 1 else 1
-                tensors[position] = _Tensor(real_valued(array.reshape(1, rows, -1)))
-        return _Pass(self._stacked(tensors), entropies=forward.entropies, losses=forward.losses)
+                tensors[position] = _Entries(real_valued(array.reshape(1, rows, -1)))
+        return _Pass(self._bundled(tensors), entropies=forward.entropies, losses=forward.losses)
 
     def _forward(
         self, arguments: list[Array], zeros: list[Array], captured: list[Leaf]
@@ -173,33 +173,35 @@ class Instrument:
         blank = [jnp.full_like(output, output.mean()) for output in run.outputs]
         return loss, forward._replace(losses=jnp.stack([loss, self._loss(captured, blank)]))
 
-    def _tapped_tensors(self, arrays: list[Array], side: _Side) -> dict[Hashable, _Tensor]:
+    def _tapped_tensors(self, arrays: list[Array], side: _Side) -> dict[Hashable, _Entries]:
         by_value = dict(zip(self._values, arrays, strict=True))
-        tensors: dict[Hashable, _Tensor] = {}
+        tensors: dict[Hashable, _Entries] = {}
         for tap in self._taps:
             flat = tap.flat if side == "value" else FlatRegions()
-            tensors[tap, side] = _Tensor(tap.arrange(by_value[tap.value]), flat)
+            tensors[tap, side] = _Entries(tap.arrange(by_value[tap.value]), flat)
         return tensors
 
-    def _stacked(self, tensors: dict[Hashable, _Tensor]) -> list[tuple[Stack, Array | Sums]]:
+    def _bundled(self, tensors: dict[Hashable, _Entries]) -> list[tuple[Bundle, Array | Sums]]:
         alike: dict[Hashable, list[Hashable]] = defaultdict(list)
         for name, (entries, flat) in tensors.items():
-            alone = name if entries.size > _LARGEST_STACKED else None
+            alone = name if entries.size > _LARGEST_BUNDLED else None
             alike[entries.shape[1:], flat, alone].append(name)
-        stacks: list[tuple[Stack, Array | Sums]] = []
+        bundles: list[tuple[Bundle, Array | Sums]] = []
         for names in alike.values():
             entries = jnp.concatenate([tensors[name].entries for name in names])
             members = tuple((name, len(tensors[name].entries)) for name in names)
-            stack = Stack(shape=entries.shape[1:], flat=tensors[names[0]].flat, members=members)
-            stacks.append((stack, entries if self._on_host else reduce_units(entries, stack.flat)))
-        return stacks
+            bundle = Bundle(shape=entries.shape[1:], flat=tensors[names[0]].flat, members=members)
+            bundles.append(
+                (bundle, entries if self._on_host else reduce_units(entries, bundle.flat))
+            )
+        return bundles
 
 
 def _is_plain(layer: Layer, net: Network) -> bool:
     leaf, view = layer.kernel_part
     is_as_stored = view.is_plain and layer.form == PLAIN
     is_float32 = net.program.leaves[leaf].dtype == np.float32
-    return view.size > _LARGEST_STACKED and is_as_stored and is_float32
+    return view.size > _LARGEST_BUNDLED and is_as_stored and is_float32
 
 
 def _by_slice(layer: Layer, entries: Leaf) -> Leaf:

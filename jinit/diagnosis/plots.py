@@ -58,7 +58,8 @@ def plot_gradients(reports: Mapping[int, ReportLike] | Sequence[ReportLike]) -> 
     Args:
         reports: Reports of one network by step, or a list of them.
 
-    >>> net = jinit.trace(nn.Dense(2), x := jnp.eye(4))
+    >>> x = jnp.eye(4)
+    >>> net = jinit.trace(nn.Dense(2), x)
     >>> report = jinit.diagnose(net, jinit.init(jax.random.key(0), net), x)
     >>> jinit.plot_gradients({0: report, 100: report}).axes[0].get_xlabel()
     'step'

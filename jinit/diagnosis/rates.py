@@ -12,7 +12,7 @@ from jax import Array, numpy as jnp
 
 from jinit.common.arguments import as_count, as_scale
 from jinit.common.tables import Section, Tabular, table
-from jinit.common.types import Argument, Function, PyTree
+from jinit.common.types import Argument, Function, PyTree, Scale
 from jinit.diagnosis.finding import RESTART
 from jinit.diagnosis.loss_scale import check_loss, room_to_fall
 from jinit.frameworks.trainable import Trainable
@@ -20,7 +20,6 @@ from jinit.frameworks.trees import Flat
 from jinit.graph.convolutions import compile_for_backend
 from jinit.graph.losses import hoist_loss
 from jinit.graph.replay import evaluate
-from jinit.initializers.base import Scale
 from jinit.structure.network import Bound, Network, check_network
 
 if TYPE_CHECKING:
@@ -55,7 +54,8 @@ class Trial(NamedTuple):
 class RateProbe(Tabular):
     """What each learning rate did, and what to do about it.
 
-    >>> net = jinit.trace(lambda w, x: x @ w, x := jnp.eye(2), params=jnp.eye(2))
+    >>> x = jnp.eye(2)
+    >>> net = jinit.trace(lambda w, x: x @ w, x, params=jnp.eye(2))
     >>> probe = jinit.probe_rates(net, jnp.eye(2), x, loss=jnp.square, rates=[1e-4, 0.1, 9.0])
     >>> [trial.verdict for trial in probe.trials]
     ['stalled', 'learning', 'exploding']
@@ -98,7 +98,8 @@ def probe_rates(
         steps: At each rate.
         **kwargs: Passed on to the model.
 
-    >>> net = jinit.trace(lambda w, x: x @ w, x := jnp.eye(2), params=jnp.eye(2))
+    >>> x = jnp.eye(2)
+    >>> net = jinit.trace(lambda w, x: x @ w, x, params=jnp.eye(2))
     >>> jinit.probe_rates(net, jnp.eye(2), x, loss=jnp.square, rates=[0.01, 0.1]).rate
     0.1
     """

@@ -33,7 +33,8 @@ _HEADERS = (
 class Report(Tabular):
     """What `diagnose` found. Printing it gives the table of layers, and then the findings.
 
-    >>> net = jinit.trace(nn.Dense(2), x := jnp.eye(4))
+    >>> x = jnp.eye(4)
+    >>> net = jinit.trace(nn.Dense(2), x)
     >>> report = jinit.diagnose(net, jinit.init(jax.random.key(0), net), x)
     >>> report.ok, report.findings
     (True, ())

@@ -56,7 +56,7 @@ class FlatRegions(NamedTuple):
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
-class Stack:
+class Bundle:
     """Tensors that are reduced together. A jitted function can return it beside their entries."""
 
     shape: tuple[int, ...]
@@ -124,18 +124,18 @@ def reduce_units(entries: Leaf, flat: FlatRegions) -> Sums:
     )
 
 
-def summarize(reduced: Iterable[tuple[Stack, Sums]]) -> dict[Hashable, list[Summary]]:
+def summarize(reduced: Iterable[tuple[Bundle, Sums]]) -> dict[Hashable, list[Summary]]:
     """One summary for each slice of each tensor."""
-    alike: dict[Hashable, list[tuple[Stack, Sums]]] = defaultdict(list)
-    for stack, sums in reduced:
-        alike[stack.shape, stack.flat].append((stack, sums))
+    alike: dict[Hashable, list[tuple[Bundle, Sums]]] = defaultdict(list)
+    for bundle, sums in reduced:
+        alike[bundle.shape, bundle.flat].append((bundle, sums))
     found = {}
     for group in alike.values():
-        stacks, parts = zip(*group, strict=True)
+        bundles, parts = zip(*group, strict=True)
         together = Sums(*map(np.concatenate, zip(*parts, strict=True)))
-        summaries = _summaries(together, rows=stacks[0].shape[0], flat=stacks[0].flat)
-        for stack in stacks:
-            for name, slices in stack.members:
+        summaries = _summaries(together, rows=bundles[0].shape[0], flat=bundles[0].flat)
+        for bundle in bundles:
+            for name, slices in bundle.members:
                 found[name] = [next(summaries) for _ in range(slices)]
     return found
 

@@ -83,8 +83,8 @@ def _unit_axes(layer: Layer, value: Value) -> tuple[int, ...]:
         row_stride = site.grouping.experts * site.grouping.units
         own = tuple(
             axis
-            for axis, runs in enumerate(site.layout.axes)
-            if runs and all(run.stride < row_stride for run in runs)
+            for axis, spans in enumerate(site.layout.axes)
+            if spans and all(span.stride < row_stride for span in spans)
         )
         if own:
             return own

@@ -1,34 +1,40 @@
 """Linen modules, NNX modules and plain functions, each as one pure function of a pytree."""
 
 import dataclasses
+import functools
 import sys
 from collections.abc import Callable, Mapping
-from typing import Any
+from types import ModuleType
 
 import jax
+from jax import Array
+from jax.tree_util import KeyPath
+
+from jinit.common.types import Argument, Function, Leaf, Model, PyTree
 
 
 @dataclasses.dataclass(frozen=True)
 class Adapter:
     """What jinit needs to know about a model, whatever its framework."""
 
-    definition: Any
+    definition: Model
     """The model without its parameters."""
-    apply: Callable[..., tuple[Any, Any]]
+    apply: Callable[..., tuple[PyTree, PyTree]]
     """`(params, key, *inputs, **kwargs) -> (outputs, params with updated statistics)`."""
-    is_trainable: Callable[[tuple[Any, ...], Any], bool]
+    is_trainable: Callable[[KeyPath, object], bool]
     """From a leaf's key path and the box around it."""
-    trained_part: Callable[[Any], Any]
+    trained_part: Callable[[PyTree], PyTree]
     """The part of the parameters that this framework's users give an optimizer."""
-    init: Callable[..., Any] | None = None
+    init: Function | None = None
     """`(key, *inputs, **kwargs) -> params`, if the model can make its own."""
-    params: Any = None
+    params: PyTree = None
     """The parameters that the model already holds."""
 
 
-def adapt(model: Any) -> Adapter:
+def adapt(model: Model) -> Adapter:
     """Recognize a model. A framework that the user has not imported is not imported here."""
-    if (linen := sys.modules.get("flax.linen")) and isinstance(model, linen.Module):
+    linen = sys.modules.get("flax.linen")
+    if linen and isinstance(model, linen.Module):
         return _linen(model, linen)
     if is_nnx_module(model):
         return _nnx(model, sys.modules["flax.nnx"])
@@ -38,7 +44,9 @@ def adapt(model: Any) -> Adapter:
             f"f(params, *inputs); got {model!r}."
         )
 
-    def apply(params: Any, key: Any, *inputs: Any, **kwargs: Any) -> tuple[Any, Any]:
+    def apply(
+        params: PyTree, key: Array, *inputs: PyTree, **kwargs: Argument
+    ) -> tuple[PyTree, PyTree]:
         return model(params, *inputs, **kwargs), params
 
     return Adapter(
@@ -49,26 +57,28 @@ def adapt(model: Any) -> Adapter:
     )
 
 
-def is_nnx_module(value: Any) -> bool:
-    return (nnx := sys.modules.get("flax.nnx")) is not None and isinstance(value, nnx.Module)
+def is_nnx_module(value: object) -> bool:
+    nnx = sys.modules.get("flax.nnx")
+    return nnx is not None and isinstance(value, nnx.Module)
 
 
-def as_tree(params: Any) -> Any:
+def as_tree(params: PyTree) -> PyTree:
     """An NNX module's state; any other parameters as they are."""
     return sys.modules["flax.nnx"].state(params) if is_nnx_module(params) else params
 
 
-def is_box(value: Any) -> bool:
+def is_box(value: object) -> bool:
     """Whether a node only wraps one parameter with metadata."""
-    meta, nnx = sys.modules.get("flax.core.meta"), sys.modules.get("flax.nnx")
-    return bool(meta and isinstance(value, meta.AxisMetadata)) or bool(
-        nnx and isinstance(value, nnx.Variable)
-    )
+    meta = sys.modules.get("flax.core.meta")
+    if meta and isinstance(value, meta.AxisMetadata):
+        return True
+    nnx = sys.modules.get("flax.nnx")
+    return nnx is not None and isinstance(value, nnx.Variable)
 
 
-def check_immutable(path: str, leaf: Any) -> None:
+def check_immutable(path: str, leaf: Leaf) -> None:
     """Refuse a leaf that is changed in place, which a pure function cannot take or return."""
-    is_hijax_variable = is_box(leaf)  # Any other box has its array as its leaf.
+    is_hijax_variable = is_box(leaf)  # PyTree other box has its array as its leaf.
     if is_hijax_variable or isinstance(leaf, jax.Ref):
         raise TypeError(
             f"{path} is a mutable reference, and jinit needs plain arrays. For NNX, pass "
@@ -76,25 +86,26 @@ def check_immutable(path: str, leaf: Any) -> None:
         )
 
 
-def _linen(model: Any, linen: Any) -> Adapter:
-    def skip_shape_checks(method: Any, args: Any, kwargs: Any, context: Any) -> Any:
-        # `apply` traces every initializer again to check a shape, which doubles its cost.
-        if (scope := context.module.scope) is not None:
-
-            def param(name: str, *args: Any, unbox: bool = True, **kwargs: Any) -> Any:
-                if not scope.has_variable("params", name):
-                    return type(scope).param(scope, name, *args, unbox=unbox, **kwargs)
-                scope.reserve(name, "params")
-                value = scope.get_variable("params", name)
-                return linen.meta.unbox(value) if unbox else value
-
-            scope.param = param
+def _linen(model: Model, linen: ModuleType) -> Adapter:
+    def skip_shape_checks(
+        method: Function, args: Argument, kwargs: Argument, context: Argument
+    ) -> PyTree:
+        if context.module.scope is not None:
+            context.module.scope.param = functools.partial(_stored_param, context.module.scope)
         return method(*args, **kwargs)
 
-    def init(key: Any, *inputs: Any, rngs: Any = None, mutable: Any = None, **kwargs: Any) -> Any:
+    def init(
+        key: Array,
+        *inputs: PyTree,
+        rngs: Argument = None,
+        mutable: Argument = None,
+        **kwargs: Argument,
+    ) -> PyTree:
         return model.init(key, *inputs, **kwargs)
 
-    def apply(params: Any, key: Any, *inputs: Any, **kwargs: Any) -> tuple[Any, Any]:
+    def apply(
+        params: PyTree, key: Array, *inputs: PyTree, **kwargs: Argument
+    ) -> tuple[PyTree, PyTree]:
         # Linen falls back on the "params" stream for any other that it lacks.
         given = kwargs.pop("rngs", None)
         kwargs["rngs"] = {"params": key, **(given if isinstance(given, Mapping) else {})}
@@ -112,10 +123,26 @@ def _linen(model: Any, linen: Any) -> Adapter:
     )
 
 
-def _nnx(model: Any, nnx: Any) -> Adapter:
+def _stored_param(
+    scope: Argument, name: str, *args: Argument, unbox: bool = True, **kwargs: Argument
+) -> PyTree:
+    """Stands in for linen's `Scope.param`, which traces each initializer again to check a shape.
+
+    Without this, `trace` takes @@ times as long.
+    """
+    if not scope.has_variable("params", name):
+        return type(scope).param(scope, name, *args, unbox=unbox, **kwargs)
+    scope.reserve(name, "params")
+    value = scope.get_variable("params", name)
+    return sys.modules["flax.linen"].meta.unbox(value) if unbox else value
+
+
+def _nnx(model: Model, nnx: ModuleType) -> Adapter:
     graph, state = nnx.split(model)
 
-    def apply(params: Any, key: Any, *inputs: Any, **kwargs: Any) -> tuple[Any, Any]:
+    def apply(
+        params: PyTree, key: Array, *inputs: PyTree, **kwargs: Argument
+    ) -> tuple[PyTree, PyTree]:
         copy = nnx.merge(graph, params, copy=True)
         return copy(*inputs, **kwargs), nnx.state(copy)
 

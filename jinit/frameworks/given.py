@@ -2,11 +2,11 @@
 
 import difflib
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 
 from jinit.common.arrays import is_array
+from jinit.common.types import Leaf
 from jinit.frameworks.trees import Flat
 
 _MOST_LISTED = 6
@@ -41,7 +41,7 @@ def check_paths(given: Flat, template: Flat, owner: str = "params") -> None:
     raise ValueError("\n".join(lines))
 
 
-def check_value(path: str, value: Any, wanted: jax.ShapeDtypeStruct) -> None:
+def check_value(path: str, value: Leaf, wanted: jax.ShapeDtypeStruct) -> None:
     """Refuse a value that cannot be used as this leaf."""
     if value.shape != wanted.shape:
         raise ValueError(

@@ -22,11 +22,11 @@ import sys
 import types
 import weakref
 from collections.abc import Hashable, Iterator, Sequence
-from typing import Any
 
 import jax
 import numpy as np
 
+from jinit.common.types import Argument
 from jinit.graph.identity import digest_of_arrays
 
 # Their code is taken not to change. Objects of their classes are still looked into.
@@ -38,7 +38,8 @@ _PLAIN_VALUES = (str, int, float, types.NoneType, complex, bytes, np.generic, np
 _JITTED = type(jax.jit(lambda: None))
 
 # Past these limits, tracing again is the cheaper way to know.
-_MOST_OBJECTS, _MOST_OBJECTS_PER_LEAF = 20_000, 200
+_MOST_OBJECTS = 20_000
+_MOST_OBJECTS_PER_LEAF = 200
 _LARGEST_ARRAY_BYTES = 2**24
 
 
@@ -52,8 +53,8 @@ class Snapshot:
 def take_snapshot(*roots: object, leaves: int = 0) -> Snapshot | None:
     """All that the roots can reach, or None if that is too much for a model of so many leaves."""
     limit = _MOST_OBJECTS + _MOST_OBJECTS_PER_LEAF * leaves
-    pending: list[Any] = [*roots, *(getattr(jax.config, name) for name in _JAX_SETTINGS)]
-    marks: list[Any] = []
+    pending: list[Argument] = [*roots, *(getattr(jax.config, name) for name in _JAX_SETTINGS)]
+    marks: list[Argument] = []
     seen: list[object] = []
     positions: dict[int, int] = {}
     for item in pending:
@@ -82,7 +83,7 @@ def take_snapshot(*roots: object, leaves: int = 0) -> Snapshot | None:
     return Snapshot(tuple(marks), seen)
 
 
-def _contents(item: Any) -> Sequence[object] | None:
+def _contents(item: Argument) -> Sequence[object] | None:
     """What an object holds, or None if its address says all that there is to know."""
     if type(item) in (tuple, list):
         return item
@@ -134,7 +135,7 @@ def _attributes(owner: type | types.ModuleType) -> list[object]:
     return found
 
 
-def _is_library_function(function: Any) -> bool:
+def _is_library_function(function: Argument) -> bool:
     """Whether a library offers this very object, as it does `jax.nn.relu`."""
     if not isinstance(function, types.FunctionType | _JITTED | jax.custom_jvp):
         return False

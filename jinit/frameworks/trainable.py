@@ -1,11 +1,11 @@
 """The leaves that an optimizer updates, in the tree that the model's own training loop uses."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 from jax import Array, numpy as jnp
 
+from jinit.common.types import PyTree
 from jinit.frameworks.adapters import Adapter
 from jinit.frameworks.trees import Flat
 
@@ -22,7 +22,7 @@ class Trainable:
             if is_inexact and adapter.is_trainable(path, box):
                 self.positions.append(position)
 
-    def tree(self, leaves: Sequence[Array]) -> Any:
+    def tree(self, leaves: Sequence[Array]) -> PyTree:
         """The trainable leaves in the model's structure, with None for anything else."""
         chosen: dict[str, Array | None] = dict.fromkeys(self._template.leaves)
         for position in self.positions:
@@ -30,7 +30,7 @@ class Trainable:
         whole = self._template.with_leaves(chosen).tree
         return self._adapter.trained_part(whole)
 
-    def merge(self, tree: Any, leaves: Sequence[Array]) -> list[Array]:
+    def merge(self, tree: PyTree, leaves: Sequence[Array]) -> list[Array]:
         """`leaves`, with the trainable ones taken from `tree`."""
         merged = list(leaves)
         for position, leaf in zip(self.positions, jax.tree.leaves(tree), strict=True):

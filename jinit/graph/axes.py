@@ -16,7 +16,7 @@ class Move(NamedTuple):
     output: Value
 
 
-Path: TypeAlias = tuple[Move, ...]
+Moves: TypeAlias = tuple[Move, ...]
 
 
 def axis_before(move: Move, axis: int) -> int | None:
@@ -46,7 +46,7 @@ def axis_before(move: Move, axis: int) -> int | None:
 
 
 def stride_after(move: Move, size: int, stride: int) -> int | None:
-    """Where a run of `size` units lies in the output, if it stays whole and in order.
+    """Where a span of `size` units lies in the output, if it stays whole and in order.
 
     Units are known by their stride in the flat array, which no reshape changes.
     """
@@ -63,7 +63,7 @@ def stride_after(move: Move, size: int, stride: int) -> int | None:
 
 
 def axis_holding(shape: Sequence[int], size: int, stride: int) -> int | None:
-    """The one axis in which this run of units lies."""
+    """The one axis in which this span of units lies."""
     for axis, length in enumerate(shape):
         inner = stride_of(shape, axis)
         if stride % inner == 0 and (inner * length) % (size * stride) == 0:

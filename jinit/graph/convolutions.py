@@ -6,26 +6,30 @@ leaves its vector units half idle on narrow layers. The results differ only by r
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import jax
 import numpy as np
 from jax import Array, lax, numpy as jnp
 
-from jinit.graph.program import Op, Program
+from jinit.common.types import Function
+from jinit.graph.program import Op, Parameters, Program
 from jinit.graph.rewriting import rewrite
 
 _FEWEST_FAST_CHANNELS = 17
 
 
-def with_fast_convolutions(function: Callable[..., Any]) -> Callable[..., Any]:
+def with_fast_convolutions(function: Function) -> Function:
     """The same function, to be compiled for the CPU. Differentiate first, then apply this."""
-    return rewrite(function, lambda op: partial(_convolve, op.params) if can_rewrite(op) else None)
+
+    def replacement(op: Op) -> Function | None:
+        return partial(_convolve, op.params) if can_rewrite(op) else None
+
+    return rewrite(function, replacement)
 
 
-def compile_for_backend(function: Callable[..., Any], program: Program) -> Callable[..., Any]:
+def compile_for_backend(function: Function, program: Program) -> Function:
     """`jax.jit`, for a function that replays this program once."""
     in_loop = any(op.loops and can_rewrite(op) for op in program.ops)
     on_cpu = jax.default_backend() == "cpu"
@@ -43,7 +47,7 @@ def slow_in_loops(program: Program) -> list[Op]:
     return [op for op in program.ops if op.name == "conv_general_dilated" and not can_rewrite(op)]
 
 
-def _convolve(params: Mapping[str, Any], x: Array, kernel: Array) -> list[Array]:
+def _convolve(params: Parameters, x: Array, kernel: Array) -> list[Array]:
     (batch, features, *space), (outputs, inputs, *window), result = params["dimension_numbers"]
     if batch == x.ndim - 1:  # A kernel's gradient. Two simple transposes beat one scattered one.
         x = lax.optimization_barrier(x.transpose(*space, features, batch))
@@ -54,16 +58,18 @@ def _convolve(params: Mapping[str, Any], x: Array, kernel: Array) -> list[Array]
     return [y.transpose(np.argsort([result[0], *result[2:], result[1]]).tolist())]
 
 
-def _channels_last(params: Mapping[str, Any], x: Array, kernel: Array) -> Array:
+def _channels_last(params: Parameters, x: Array, kernel: Array) -> Array:
     """Along each axis, a group of neighbouring outputs is computed as channels of one position."""
     rank, channels = x.ndim - 2, kernel.shape[-1]
     groups = list(params["lhs_dilation"])
     if rank and math.prod(groups) == 1 and max(kernel.shape[-2:]) < _FEWEST_FAST_CHANNELS:
-        groups[-1] = -(-2 * (_FEWEST_FAST_CHANNELS - 1) // channels)
+        groups[-1] = math.ceil(2 * (_FEWEST_FAST_CHANNELS - 1) / channels)
     strides, padding = list(params["window_strides"]), list(params["padding"])
     spacings, lengths = list(params["rhs_dilation"]), []
     for axis, group in enumerate(groups):
-        dilation, size, (low, high) = params["lhs_dilation"][axis], x.shape[axis + 1], padding[axis]
+        dilation = params["lhs_dilation"][axis]
+        size = x.shape[axis + 1]
+        low, high = padding[axis]
         taps = spacings[axis] * np.arange(kernel.shape[axis])
         lengths.append(int((size - 1) * dilation + low + high - taps[-1]) // strides[axis] + 1)
         if group > 1:
@@ -98,6 +104,10 @@ def _ungrouped(y: Array, groups: Sequence[int], lengths: Sequence[int]) -> Array
     """The channels are `(*reversed(groups), outputs)`, because each axis put its group first."""
     rank = len(groups)
     y = y.reshape(*y.shape[:-1], *groups[::-1], -1)
-    y = y.transpose(0, *(a for axis in range(rank) for a in (1 + axis, 2 * rank - axis)), -1)
-    y = y.reshape(len(y), *map(math.prod, zip(y.shape[1:-1:2], groups, strict=True)), -1)
-    return y[(slice(None), *map(slice, lengths))]
+    order = [0]
+    for axis in range(rank):  # Each axis, and then its group.
+        order += [1 + axis, 2 * rank - axis]
+    y = y.transpose(*order, -1)
+    sizes = [count * group for count, group in zip(y.shape[1:-1:2], groups, strict=True)]
+    y = y.reshape(len(y), *sizes, -1)
+    return y[:, *(slice(length) for length in lengths)]

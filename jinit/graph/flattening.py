@@ -118,8 +118,9 @@ class _Builder:
         op = self._add(jaxprs.name_of(equation), inputs, jaxprs.avals(equation.outvars), scope)
         op.params = jaxprs.parameters_of(equation)
         op.run = functools.partial(jaxprs.run, equation)
-        for output in op.outputs:
-            output.number = number_from(op)
+        if inputs and inputs[0].number is not None:
+            for output in op.outputs:
+                output.number = number_from(op)
         scope.steps.append(op)
         return op.outputs
 

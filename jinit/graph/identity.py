@@ -12,15 +12,16 @@ False
 """
 
 import hashlib
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from jinit.common.arrays import as_numbers
+from jinit.common.types import Argument, Function, Leaf, PyTree
 from jinit.graph import jaxprs
-from jinit.graph.jaxprs import Equation, Jaxpr
+from jinit.graph.jaxprs import Atom, Equation, Jaxpr
 from jinit.graph.primitives import CALLS, CUSTOM_DERIVATIVES
 
 # A call's name and what it rematerializes change no value.
@@ -36,7 +37,7 @@ class Identity(NamedTuple):
     """What could not be looked into, such as a callback. The digest says nothing about these."""
 
 
-def identify(function: Callable[..., Any], *arguments: Any) -> Identity:
+def identify(function: Function, *arguments: PyTree) -> Identity:
     """The identity of a function, for arguments of these shapes."""
     return identify_jaxpr(jax.make_jaxpr(function)(*arguments))
 
@@ -47,7 +48,7 @@ def identify_jaxpr(jaxpr: Jaxpr) -> Identity:
     return Identity(digest, tuple(reader.opaque))
 
 
-def digest_of_arrays(arrays: Iterable[Any]) -> str:
+def digest_of_arrays(arrays: Iterable[Leaf]) -> str:
     """A hash of the arrays' dtypes, shapes and entries."""
     digest = hashlib.sha256()
     for array in map(np.ascontiguousarray, arrays):
@@ -71,16 +72,16 @@ class _Reader:
         return self._digests[id(jaxpr)]
 
     def _lines(self, jaxpr: Jaxpr) -> Iterator[str]:
-        numbers: dict[Any, int] = {}
+        numbers: dict[Atom, int] = {}
 
-        def define(variables: Iterable[Any]) -> list[str]:
+        def define(variables: Iterable[Atom]) -> list[str]:
             types = []
             for variable in variables:
                 numbers[variable] = len(numbers)
                 types.append(_type_of(variable))
             return types
 
-        def refer(atom: Any) -> str:
+        def refer(atom: Atom) -> str:
             if jaxprs.is_literal(atom):
                 return f"{_type_of(atom)} {self._constant(atom.val)}"
             return str(numbers[atom])
@@ -109,7 +110,7 @@ class _Reader:
             if not (is_label or is_key_type):
                 yield f"{name}={self._parameter(value)}"
 
-    def _parameter(self, value: Any) -> str:
+    def _parameter(self, value: Argument) -> str:
         if jaxprs.is_jaxpr(value):
             return self.digest(value)
         if isinstance(value, tuple | list):
@@ -126,7 +127,7 @@ class _Reader:
             return self._unknown(value)
         return text
 
-    def _constant(self, value: Any) -> str:
+    def _constant(self, value: Leaf) -> str:
         if isinstance(value, jax.core.Tracer | jax.Ref):
             return self._unknown(object())  # Equal to nothing, since its entries are unknown.
         return digest_of_arrays([as_numbers(value)])
@@ -146,5 +147,5 @@ class _Reader:
         return "?"
 
 
-def _type_of(atom: Any) -> str:
+def _type_of(atom: Atom) -> str:
     return atom.aval.str_short()

@@ -1,12 +1,11 @@
 """Users' closures as values, so that a new lambda with new labels needs no new compilation."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any
 
 import jax
 from jax import Array, numpy as jnp
 
+from jinit.common.types import Function, Leaf
 from jinit.graph import jaxprs
 from jinit.graph.identity import Identity, identify_jaxpr
 
@@ -18,11 +17,13 @@ class Loss:
     identity: Identity
     function: jaxprs.Hoisted = dataclasses.field(compare=False)
 
-    def __call__(self, captured: list[Any], outputs: list[Array]) -> Array:
+    def __call__(self, captured: list[Leaf], outputs: list[Array]) -> Array:
         return self.function(*captured, *outputs)[0]
 
 
-def hoist_loss(loss: Callable[[Any], Any], tree: Any, outputs: list[Any]) -> tuple[Loss, list[Any]]:
+def hoist_loss(
+    loss: Function, tree: jax.tree_util.PyTreeDef, outputs: list[Leaf]
+) -> tuple[Loss, list[Leaf]]:
     """`loss(outputs)`, averaged, and the values that it closes over right now."""
     if not callable(loss):
         raise TypeError(f"loss must be a function of the model's outputs, got {loss!r}.")
@@ -33,7 +34,9 @@ def hoist_loss(loss: Callable[[Any], Any], tree: Any, outputs: list[Any]) -> tup
             raise TypeError(f"loss must return real numbers in one array, but gave {value!r}.")
         return jnp.mean(value, dtype=jnp.result_type(float, value))
 
-    jaxpr = jax.make_jaxpr(mean)(*(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in outputs))
+    jaxpr = jax.make_jaxpr(mean)(
+        *(jax.ShapeDtypeStruct(output.shape, output.dtype) for output in outputs)
+    )
     function, captured = jaxprs.hoist_constants(jaxpr)
     return Loss(identify_jaxpr(function), function), captured
 

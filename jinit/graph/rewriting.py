@@ -1,23 +1,23 @@
 """Swap some of a function's ops for faster ones that give the same values."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import numpy as np
 
+from jinit.common.types import Function, Leaf, PyTree
 from jinit.graph.flattening import flatten
 from jinit.graph.program import Op
 from jinit.graph.replay import evaluate
 from jinit.initializers import threefry
 
-Replacement = Callable[..., Sequence[Any]]
+Replacement = Callable[..., Sequence[Leaf]]
 
 
-def rewrite(function: Callable[..., Any], replace: Callable[[Op], Replacement | None]) -> Any:
+def rewrite(function: Function, replace: Callable[[Op], Replacement | None]) -> Function:
     """The function, with each op run by what `replace` gives for it, if anything."""
 
-    def rewritten(*arguments: Any) -> Any:
+    def rewritten(*arguments: PyTree) -> PyTree:
         jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
         program = flatten(jaxpr, leaves=0)
         for op in program.ops:

@@ -1,7 +1,7 @@
 """Where the entries of a rearranged array came from.
 
 Reshapes, transposes, broadcasts and slices of an array are all strided views of it, as in NumPy.
-Here one axis may be made of several runs, so that no reshape needs a copy.
+Here one axis may be made of several spans, so that no reshape needs a copy.
 
 >>> right_half = View.of((2, 4)).slice(axis=1, start=2, stop=4)
 >>> right_half.read(jnp.arange(8)).tolist()
@@ -9,10 +9,11 @@ Here one axis may be made of several runs, so that no reshape needs a copy.
 """
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple, Self, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from jax import Array, lax
@@ -21,15 +22,15 @@ from jinit.graph.primitives import Effect
 from jinit.graph.program import Op, Value
 
 
-class Run(NamedTuple):
+class Span(NamedTuple):
     """`size` entries that lie `stride` apart. A broadcast has a stride of 0."""
 
     size: int
     stride: int
 
 
-Axis: TypeAlias = tuple[Run, ...]
-"""Its runs, from major to minor. An axis of length 1 has none."""
+Axis: TypeAlias = tuple[Span, ...]
+"""Its spans, from major to minor. An axis of length 1 has none."""
 
 
 class NotAView(Exception):
@@ -39,9 +40,9 @@ class NotAView(Exception):
 class Box(NamedTuple):
     """A shape for the base in which a view is one box, and that box's corner and shape."""
 
-    grid: list[int]
-    corner: list[int]
-    shape: list[int]
+    grid: tuple[int, ...]
+    corner: tuple[int, ...]
+    shape: tuple[int, ...]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,77 +53,74 @@ class View:
     offset: int
     axes: tuple[Axis, ...]
 
-    @classmethod
-    def of(cls, shape: Sequence[int]) -> Self:
+    @staticmethod
+    def of(shape: Sequence[int]) -> "View":
         """All of an array, as it is."""
-        axes: list[Axis] = []
-        stride = 1
-        for size in reversed(shape):
-            axes.append(() if size == 1 else (Run(size, stride),))
-            stride *= size
-        return cls(total=stride, offset=0, axes=tuple(reversed(axes)))
+        return _whole(tuple(shape))
 
-    @property
+    @functools.cached_property
     def shape(self) -> tuple[int, ...]:
         return tuple(map(extent, self.axes))
 
     @property
-    def runs(self) -> Axis:
+    def spans(self) -> Axis:
         return joined(self.axes)
 
-    @property
+    @functools.cached_property
     def size(self) -> int:
         """The number of distinct entries."""
-        return extent(distinct(self.runs))
+        return extent(distinct(self.spans))
 
-    @property
-    def varying_axes(self) -> list[int]:
+    @functools.cached_property
+    def varying_axes(self) -> tuple[int, ...]:
         """The axes along which the entries differ."""
-        return [number for number, axis in enumerate(self.axes) if distinct(axis)]
+        return tuple(number for number, axis in enumerate(self.axes) if distinct(axis))
 
-    @property
+    @functools.cached_property
     def region(self) -> tuple[int, Axis]:
         """Equal for views of the same entries, however they are arranged."""
-        return self.offset, _merged(_in_base_order(distinct(self.runs)))
+        return self.offset, _merged(_in_base_order(distinct(self.spans)))
 
     @property
     def is_plain(self) -> bool:
         """Whether it is all of the base, in the base's own order."""
-        return _merged(self.runs) == (Run(self.total, 1),)
+        return _merged(self.spans) == (Span(self.total, 1),)
 
     def with_axes(self, axes: Iterable[Axis]) -> "View":
-        return View(total=self.total, offset=self.offset, axes=tuple(axes))
+        return _shared(self.total, self.offset, tuple(axes))
 
     def reshape(self, shape: Sequence[int]) -> "View":
-        remaining = list(reversed(_merged(self.runs)))
+        if tuple(shape) == self.shape and all(len(axis) <= 1 for axis in self.axes):
+            return self
+        remaining = list(reversed(_merged(self.spans)))
         axes = []
         for size in shape:
             axis = []
             while size > 1:
-                run = remaining.pop()
-                taken = min(size, run.size)
-                if size % taken or run.size % taken:
+                span = remaining.pop()
+                taken = min(size, span.size)
+                if size % taken or span.size % taken:
                     raise NotAView
-                left = run.size // taken
+                left = span.size // taken
                 if left > 1:
-                    remaining.append(Run(left, run.stride))
-                axis.append(Run(taken, run.stride * left))
+                    remaining.append(Span(left, span.stride))
+                axis.append(Span(taken, span.stride * left))
                 size //= taken
             axes.append(tuple(axis))
         return self.with_axes(axes)
 
     def slice(self, axis: int, start: int, stop: int, step: int = 1) -> "View":
-        runs = _merged(self.axes[axis])
-        if (start, stop, step) == (0, extent(runs), 1):
+        spans = _merged(self.axes[axis])
+        if (start, stop, step) == (0, extent(spans), 1):
             return self
         if stop <= start:
             raise NotAView
-        major, minor = runs[0], runs[1:]
+        major, minor = spans[0], spans[1:]
         unit = extent(minor)
         if start % unit or stop % unit or (minor and step > 1):
             raise NotAView
         size = len(range(start // unit, stop // unit, step))
-        kept = (Run(size, major.stride * step), *minor) if size > 1 else minor
+        kept = (Span(size, major.stride * step), *minor) if size > 1 else minor
         axes = (*self.axes[:axis], kept, *self.axes[axis + 1 :])
         return View(total=self.total, offset=self.offset + start // unit * major.stride, axes=axes)
 
@@ -131,7 +129,7 @@ class View:
         own = dict(zip(kept, self.axes, strict=True))
         axes = []
         for place, size in enumerate(shape):
-            repeated = (Run(size, 0),) if size > 1 else ()
+            repeated = (Span(size, 0),) if size > 1 else ()
             axes.append(own.get(place) or repeated)
         return self.with_axes(axes)
 
@@ -161,7 +159,7 @@ class View:
 
     def write(self, base: Array | None, values: Array) -> Array:
         """The base with `values` in this view's place. A view of everything needs no base."""
-        sizes = [run.size for run in distinct(self.runs)]
+        sizes = [span.size for span in distinct(self.spans)]
         values = values.reshape(sizes).transpose(self._base_order())
         if base is None or self.size == self.total:
             return values
@@ -171,7 +169,7 @@ class View:
         )
 
     def read(self, base: Array) -> Array:
-        """The distinct entries of the base that this view shows, one axis for each run."""
+        """The distinct entries of the base that this view shows, one axis for each span."""
         box = self.box()
         limits = np.add(box.corner, box.shape).tolist()
         entries = lax.slice(base.reshape(box.grid), box.corner, limits)
@@ -179,27 +177,28 @@ class View:
 
     def box(self) -> Box:
         """Raises `NotAView` if the view cannot be read and written as one."""
-        runs = _in_base_order(distinct(self.runs))
-        grid = [1]
-        for outer, inner in itertools.pairwise([self.total, *(run.stride for run in runs), 1]):
-            if outer % inner:
-                raise NotAView
-            grid.append(outer // inner)
-        corner = [int(index) for index in np.unravel_index(self.offset, grid)]
-        shape = [1, *(run.size for run in runs), 1]
-        for start, size, limit in zip(corner, shape, grid, strict=True):
+        return self._box
+
+    @functools.cached_property
+    def _box(self) -> Box:
+        grid, shape = _grid(self.total, distinct(self.spans))
+        corner = []
+        rest = self.offset
+        for size, limit in zip(reversed(shape), reversed(grid), strict=True):
+            rest, start = divmod(rest, limit)
             if start + size > limit:
                 raise NotAView
-        return Box(grid=grid, corner=corner, shape=shape)
+            corner.append(start)
+        return Box(grid=grid, corner=tuple(reversed(corner)), shape=shape)
 
     def _base_order(self) -> list[int]:
-        runs = distinct(self.runs)
-        return sorted(range(len(runs)), key=lambda position: -runs[position].stride)
+        spans = distinct(self.spans)
+        return sorted(range(len(spans)), key=lambda position: -spans[position].stride)
 
     def _tiled(self, repeats: Sequence[int]) -> "View":
         axes = []
         for count, axis in zip(repeats, self.axes, strict=True):
-            axes.append((Run(count, 0), *axis) if count > 1 else axis)
+            axes.append((Span(count, 0), *axis) if count > 1 else axis)
         return self.with_axes(axes)
 
     def _sliced(self, op: Op) -> "View":
@@ -220,8 +219,34 @@ class View:
         return self.slice(op.params["axis"], start, start + size).reshape(output.shape)
 
 
-def extent(runs: Iterable[Run]) -> int:
-    return math.prod([run.size for run in runs])
+# A model's layers have few shapes, so equal views are one object, which remembers what it computed.
+_shared = functools.lru_cache(maxsize=1024)(View)
+
+
+@functools.lru_cache(maxsize=1024)
+def _whole(shape: tuple[int, ...]) -> View:
+    axes: list[Axis] = []
+    stride = 1
+    for size in reversed(shape):
+        axes.append(() if size == 1 else (Span(size, stride),))
+        stride *= size
+    return View(total=stride, offset=0, axes=tuple(reversed(axes)))
+
+
+@functools.lru_cache(maxsize=1024)
+def _grid(total: int, spans: Axis) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """A shape for the base in which each span is part of one axis, and the spans' sizes in it."""
+    ordered = _in_base_order(spans)
+    grid = [1]
+    for outer, inner in itertools.pairwise([total, *(span.stride for span in ordered), 1]):
+        if outer % inner:
+            raise NotAView
+        grid.append(outer // inner)
+    return tuple(grid), (1, *(span.size for span in ordered), 1)
+
+
+def extent(spans: Iterable[Span]) -> int:
+    return math.prod([span.size for span in spans])
 
 
 def joined(axes: Iterable[Axis]) -> Axis:
@@ -229,20 +254,20 @@ def joined(axes: Iterable[Axis]) -> Axis:
     return tuple(itertools.chain.from_iterable(axes))
 
 
-def distinct(runs: Iterable[Run]) -> Axis:
-    """The runs that are not broadcasts."""
-    return tuple([run for run in runs if run.stride])
+def distinct(spans: Iterable[Span]) -> Axis:
+    """The spans that are not broadcasts."""
+    return tuple([span for span in spans if span.stride])
 
 
-def _in_base_order(runs: Iterable[Run]) -> list[Run]:
-    return sorted(runs, key=lambda run: -run.stride)
+def _in_base_order(spans: Iterable[Span]) -> list[Span]:
+    return sorted(spans, key=lambda span: -span.stride)
 
 
-def _merged(runs: Iterable[Run]) -> Axis:
-    merged: list[Run] = []
-    for run in runs:
-        if merged and merged[-1].stride == run.size * run.stride:
-            merged[-1] = Run(merged[-1].size * run.size, run.stride)
+def _merged(spans: Iterable[Span]) -> Axis:
+    merged: list[Span] = []
+    for span in spans:
+        if merged and merged[-1].stride == span.size * span.stride:
+            merged[-1] = Span(merged[-1].size * span.size, span.stride)
         else:
-            merged.append(run)
+            merged.append(span)
     return tuple(merged)

@@ -2,15 +2,16 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, Self, TypeAlias
+from typing import Self, TypeAlias
 
 import jax
 import numpy as np
 from jax import Array, numpy as jnp
 
 from jinit.common.arguments import as_real, check_choice
+from jinit.common.types import Argument, Leaf
 
-ActivationLike: TypeAlias = str | Callable[[Array], Any] | None
+ActivationLike: TypeAlias = str | Callable[[Array], Leaf] | None
 
 # Straight on each side of zero, with this slope on the left. These have closed forms.
 _SLOPES = {"linear": 1.0, "identity": 1.0, "relu": 0.0, "leaky_relu": 0.01}
@@ -41,16 +42,16 @@ _TOLERANCE = 2e-3  # Lets gelu's tanh form and constants rounded to bfloat16 kee
 class Activation(str):
     """A pointwise function. It equals its name, which is `"custom"` if it has none."""
 
-    function: Callable[[Array], Any]
+    function: Callable[[Array], Leaf]
     slope: float | None
     """The slope left of zero, if the function is a leaky relu, a relu or the identity."""
 
-    def __new__(cls, name: str, function: Callable[[Array], Any], slope: float | None) -> Self:
+    def __new__(cls, name: str, function: Callable[[Array], Leaf], slope: float | None) -> Self:
         self = super().__new__(cls, name)
         self.function, self.slope = function, slope
         return self
 
-    def __getnewargs__(self) -> Any:
+    def __getnewargs__(self) -> Argument:
         return str(self), self.function, self.slope
 
     def __call__(self, x: np.ndarray) -> np.ndarray:
@@ -77,7 +78,7 @@ def as_activation(activation: ActivationLike, negative_slope: float | None = Non
     return _leaky(as_real("negative_slope", negative_slope))
 
 
-def evaluate(function: Callable[[Array], Any], x: np.ndarray) -> np.ndarray:
+def evaluate(function: Callable[[Array], Leaf], x: np.ndarray) -> np.ndarray:
     """`function(x)` as float64, computed now even under `jit`."""
     with jax.ensure_compile_time_eval():
         y = np.asarray(function(jnp.asarray(x, jnp.float32)), np.float64)
@@ -91,7 +92,7 @@ def _leaky(slope: float) -> Activation:
     return Activation(name, functools.partial(jax.nn.leaky_relu, negative_slope=slope), slope)
 
 
-def _identify(function: Callable[[Array], Any]) -> Activation:
+def _identify(function: Callable[[Array], Leaf]) -> Activation:
     y = evaluate(function, PROBES)
     others_changed = evaluate(function, np.where(PROBES < 0, 0, PROBES))
     if not np.allclose(y[PROBES > 0], others_changed[PROBES > 0], rtol=1e-5, equal_nan=True):
@@ -99,9 +100,12 @@ def _identify(function: Callable[[Array], Any]) -> Activation:
     slope = float(f"{y[0] / PROBES[0]:.6g}") + 0.0
     if np.isfinite(slope) and np.allclose(y, _leaky(slope)(PROBES), rtol=1e-5, atol=0):
         return _leaky(slope)
-    near = (name for name, (_, x) in _TABLE.items() if abs(y[PROBES == -1][0] - x) < 0.01)
-    matches = (name for name in near if np.allclose(y, _known(name), _TOLERANCE, _TOLERANCE))
-    return Activation(next(matches, "custom"), function, None)
+    (at_minus_one,) = y[PROBES == -1]
+    for name, (_, known_at_minus_one) in _TABLE.items():
+        is_near = abs(at_minus_one - known_at_minus_one) < 0.01
+        if is_near and np.allclose(y, _known(name), rtol=_TOLERANCE, atol=_TOLERANCE):
+            return Activation(name, function, slope=None)
+    return Activation("custom", function, slope=None)
 
 
 @functools.cache

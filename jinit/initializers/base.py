@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, ClassVar, NamedTuple, ParamSpec, Self, TypeAlias, TypeVar
+from typing import ClassVar, NamedTuple, ParamSpec, Self, TypeAlias, TypeVar
 
 import jax
 import numpy as np
@@ -14,11 +14,11 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
 from jinit.common import arguments
+from jinit.common.arrays import numpy_for
+from jinit.common.types import Argument, Leaf, Scale
 from jinit.initializers.placement import draw_sharded
 
 Shape: TypeAlias = tuple[int, ...]
-Scale: TypeAlias = Any
-"""A number, or an array that broadcasts to the weights. It may be traced."""
 
 _P = ParamSpec("_P")
 _I = TypeVar("_I", bound="Initializer")
@@ -36,22 +36,32 @@ class Moments(NamedTuple):
 
     def affine(self, scale: Scale, shift: Scale = 0.0) -> "Moments":
         """The moments of `shift + scale * w`, for a scale that is not negative."""
-        xp: Any = jnp if any(isinstance(x, Array) for x in (scale, shift, *self)) else np
+        xp = numpy_for(scale, shift, *self)
         scale, shift = xp.broadcast_arrays(scale, shift)
         means = shift + scale * self.mean
         square = xp.mean(scale**2)
         spread = xp.mean(scale**4) / xp.where(square > 0, square**2, 1)
-        low, high = (shift + scale * xp.where(scale > 0, x, 0) for x in (self.low, self.high))
-        variance = square * self.variance + xp.var(means)
-        kurtosis = self.kurtosis * xp.maximum(spread, 1)
-        return Moments(xp.mean(means), variance, xp.min(low), xp.max(high), kurtosis)
+        # An infinite bound times a scale of zero would be NaN.
+        low = shift + scale * xp.where(scale > 0, self.low, 0)
+        high = shift + scale * xp.where(scale > 0, self.high, 0)
+        return Moments(
+            mean=xp.mean(means),
+            variance=square * self.variance + xp.var(means),
+            low=xp.min(low),
+            high=xp.max(high),
+            kurtosis=self.kurtosis * xp.maximum(spread, 1),
+        )
 
     def diluted(self, share: Scale) -> "Moments":
         """The moments if only this share of the entries is kept, and the rest are zero."""
         mean = share * self.mean
-        variance = share * (self.variance + self.mean**2) - mean**2
-        kurtosis = self.kurtosis / max(share, 1e-30)
-        return Moments(mean, variance, min(self.low, 0), max(self.high, 0), kurtosis)
+        return Moments(
+            mean=mean,
+            variance=share * (self.variance + self.mean**2) - mean**2,
+            low=min(self.low, 0),
+            high=max(self.high, 0),
+            kurtosis=self.kurtosis / max(share, 1e-30),
+        )
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -97,7 +107,7 @@ class Initializer(abc.ABC):
             key = arguments.as_key(key)
         if out_sharding is not None:
             key = key if self.is_random else jnp.zeros(())
-            return draw_sharded(self, key, shape, dtype, out_sharding, not self._is_traced())
+            return draw_sharded(self, key, shape, dtype, out_sharding, cache=not self._is_traced())
         return jnp.zeros(shape, dtype) if 0 in shape else self.draw(key, shape, dtype)
 
     def variance(self, shape: Sequence[int]) -> Scale:
@@ -110,7 +120,7 @@ class Initializer(abc.ABC):
         """This initializer for a `(slices, *window, in, out)` kernel with these true fans."""
         return self
 
-    def rearranged(self, arrange: Callable[[Any], Array]) -> Self:
+    def rearranged(self, arrange: Callable[[Leaf], Array]) -> Self:
         """This initializer, with `arrange` applied to any mask that is laid out like the leaf."""
         return self
 
@@ -121,7 +131,7 @@ class Initializer(abc.ABC):
         """
         if not self.is_random:
             return self
-        wrapped: dict[str, Any] = {
+        wrapped: dict[str, Argument] = {
             name: value.in_blocks()
             for name, value in vars(self).items()
             if isinstance(value, Initializer) and not name.startswith("_")
@@ -138,7 +148,7 @@ class Initializer(abc.ABC):
             object.__setattr__(self, "dtype", np.dtype(self.dtype))
             arguments.check_dtype(np.dtype(self.dtype), self.allows_integers)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, Argument]:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 
     def __repr__(self) -> str:
@@ -150,7 +160,7 @@ class Initializer(abc.ABC):
     def __hash__(self) -> int:
         return hash(self._identity)
 
-    def _values(self) -> list[Any]:
+    def _values(self) -> list[Argument]:
         return [getattr(self, field.name) for field in dataclasses.fields(self) if field.compare]
 
     @functools.cached_property
@@ -158,10 +168,12 @@ class Initializer(abc.ABC):
         return type(self), *map(_hashable, self._values())
 
     def _is_traced(self) -> bool:
-        return any(
-            x._is_traced() if isinstance(x, Initializer) else isinstance(x, jax.core.Tracer)
-            for x in self._values()
-        )
+        for value in self._values():
+            if isinstance(value, jax.core.Tracer):
+                return True
+            if isinstance(value, Initializer) and value._is_traced():
+                return True
+        return False
 
 
 def factory(make: Callable[_P, _I]) -> Callable[_P, _I]:
@@ -182,7 +194,7 @@ def factory(make: Callable[_P, _I]) -> Callable[_P, _I]:
     return wrapper
 
 
-def _hashable(value: Any) -> Hashable:
+def _hashable(value: Argument) -> Hashable:
     if isinstance(value, np.ndarray):
         return value.shape, value.dtype.name, value.tobytes()
     if isinstance(value, np.dtype):

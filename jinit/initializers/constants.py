@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from typing import Any
 
 import jax
 import numpy as np
@@ -10,6 +9,7 @@ from jax import Array, numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
 from jinit.common.arguments import as_value, check_broadcasts, is_key
+from jinit.common.types import Argument, Scale
 from jinit.initializers.base import Initializer, Moments, Shape, factory
 from jinit.initializers.host import adopt, aligned_empty, runs_on_host
 from jinit.initializers.precision import check_fits
@@ -23,12 +23,14 @@ class Constant(Initializer):
     Array([0., 0.], dtype=float32)
     """
 
-    value: Any
+    value: Scale
 
     is_random = False
     allows_integers = True
 
-    def __call__(self, key: Any = None, shape: Any = None, *args: Any, **kwargs: Any) -> Array:
+    def __call__(
+        self, key: Argument = None, shape: Argument = None, *args: Argument, **kwargs: Argument
+    ) -> Array:
         if shape is None:
             raise TypeError(
                 f"jinit.{self} is already an initializer, to be called with a key and a shape. "
@@ -45,7 +47,7 @@ class Constant(Initializer):
             return adopt(out, key)
         return jnp.full(shape, value, dtype)
 
-    def _cast(self, dtype: np.dtype) -> Any:
+    def _cast(self, dtype: np.dtype) -> np.ndarray:
         """The value in this dtype, which must be able to hold it."""
         value = np.asarray(self.value)
         if not value.ndim and self.value in (0, 1) and value.dtype.kind != "c":

@@ -4,14 +4,15 @@ import abc
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import numpy as np
 from jax import Array, lax, numpy as jnp
 from jax.scipy import special
 
-from jinit.initializers.base import Moments, Scale
+from jinit.common.arrays import numpy_for
+from jinit.common.types import Scale
+from jinit.initializers.base import Moments
 
 TWO_SIGMA_STD = 0.8796256610342398
 """The standard deviation of a unit normal that is cut off at ±2."""
@@ -53,7 +54,8 @@ class Distribution(abc.ABC):
     def transform(self, *units: Array) -> Array:
         """Real weights from one draw of U[0, 1), or complex weights from two."""
         z = self.standard(*units) if len(units) == 1 else self.standard_complex(*units)
-        scale, shift = (jnp.asarray(x, z.dtype) for x in (self.scale, self.shift))
+        scale = jnp.asarray(self.scale, z.dtype)
+        shift = jnp.asarray(self.shift, z.dtype)
         return z * jnp.broadcast_to(scale, z.shape) + jnp.broadcast_to(shift, z.shape)
 
     def moments(self) -> Moments:
@@ -62,11 +64,11 @@ class Distribution(abc.ABC):
 
     # Not `register_dataclass`: it makes classes with like fields compare equal, so that a rare
     # collision in jit's cache would run one distribution's program for another.
-    def tree_flatten(self) -> tuple[Sequence[Scale], Any]:
+    def tree_flatten(self) -> tuple[Sequence[Scale], tuple[object, ...]]:
         return (self.scale, self.shift), (type(self),)
 
     @classmethod
-    def tree_unflatten(cls, aux: Any, arrays: Sequence[Scale]) -> "Distribution":
+    def tree_unflatten(cls, aux: tuple[object, ...], arrays: Sequence[Scale]) -> "Distribution":
         return cls(*arrays, *aux[1:])
 
 
@@ -127,14 +129,11 @@ class TruncatedNormal(Distribution):
     tail: int
     """+1 or -1 if the interval lies far out on that side, where erf rounds to ±1; else 0."""
 
-    def tree_flatten(self) -> tuple[Sequence[Scale], Any]:
+    def tree_flatten(self) -> tuple[Sequence[Scale], tuple[object, ...]]:
         return (self.scale, self.shift, self.lower, self.upper), (type(self), self.tail)
 
     def standard(self, unit: Array) -> Array:
-        lower, upper = (
-            jnp.broadcast_to(jnp.asarray(x, unit.dtype), jnp.shape(x) and unit.shape)
-            for x in (self.lower, self.upper)
-        )
+        lower, upper = _as_bound(self.lower, unit), _as_bound(self.upper, unit)
         if self.tail:
             a, b = special.ndtr(-self.tail * lower), special.ndtr(-self.tail * upper)
             inner = jnp.maximum(unit, jnp.finfo(unit.dtype).epsneg)
@@ -148,15 +147,21 @@ class TruncatedNormal(Distribution):
 
     def standard_moments(self) -> Moments:
         # Quadrature, because the closed form cancels in narrow intervals and in the tails.
-        xp: Any = jnp if any(isinstance(x, Array) for x in (self.lower, self.upper)) else np
+        xp = numpy_for(self.lower, self.upper)
         nodes, weights = np.polynomial.legendre.leggauss(96)
-        a, b = (xp.clip(x, -16, 16)[..., None] for x in xp.broadcast_arrays(self.lower, self.upper))
+        lower, upper = xp.broadcast_arrays(self.lower, self.upper)
+        a, b = xp.clip(lower, -16, 16)[..., None], xp.clip(upper, -16, 16)[..., None]
         z = (a + b) / 2 + (b - a) / 2 * nodes.reshape((1,) * (a.ndim - 1) + (-1,))
         density = xp.exp(-z * z / 2) * xp.broadcast_to(weights, z.shape)
         density = density / density.sum(-1, keepdims=True) / (z.size / len(nodes))
         mean = (density * z).sum()
         variance, fourth = ((density * (z - mean) ** power).sum() for power in (2, 4))
         return Moments(mean, variance, xp.min(self.lower), xp.max(self.upper), fourth / variance**2)
+
+
+def _as_bound(bound: Scale, like: Array) -> Array:
+    array = jnp.asarray(bound, like.dtype)
+    return jnp.broadcast_to(array, like.shape) if array.ndim else array
 
 
 def _normal_quantile(u: Array) -> Array:
@@ -167,8 +172,8 @@ def _normal_quantile(u: Array) -> Array:
 
 
 def _rational(fit: tuple[Sequence[float], Sequence[float]], x: Array) -> Array:
-    def polynomial(coefficients: Sequence[float]) -> Any:
-        total: Any = np.float32(coefficients[0])
+    def polynomial(coefficients: Sequence[float]) -> Scale:
+        total: Scale = np.float32(coefficients[0])
         for coefficient in coefficients[1:]:
             total = lax.add(lax.mul(total, x), np.float32(coefficient))
         return total

@@ -4,9 +4,10 @@ import dataclasses
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any, Self, TypeAlias
+from typing import Self, TypeAlias
 
 from jinit.common.arguments import as_count, as_scale
+from jinit.common.types import Argument
 from jinit.initializers.base import Initializer, Shape
 
 Axes: TypeAlias = int | Sequence[int]
@@ -16,9 +17,9 @@ Axes: TypeAlias = int | Sequence[int]
 class Layout:
     """The role of each axis. Axes with no role are a convolution's window."""
 
-    in_axis: Any = -2
-    out_axis: Any = -1
-    batch_axis: Any = ()
+    in_axis: Axes = -2
+    out_axis: Axes = -1
+    batch_axis: Axes = ()
     groups: int = 1
     fan_in: float | None = None
     fan_out: float | None = None
@@ -28,11 +29,12 @@ class Layout:
             object.__setattr__(self, name, _as_axes(name, getattr(self, name)))
         object.__setattr__(self, "groups", as_count("groups", self.groups))
         for name in ("fan_in", "fan_out"):
-            if (fan := getattr(self, name)) is not None:
-                fan = as_scale(name, fan)
-                if not isinstance(fan, float) or fan == 0:
-                    raise ValueError(f"{name} must be one positive number, got {fan}.")
-                object.__setattr__(self, name, fan)
+            if getattr(self, name) is None:
+                continue
+            fan = as_scale(name, getattr(self, name))
+            if not isinstance(fan, float) or fan == 0:
+                raise ValueError(f"{name} must be one positive number, got {fan}.")
+            object.__setattr__(self, name, fan)
 
     def axes(self, shape: Shape) -> tuple[Shape, Shape, Shape, Shape]:
         """The batch, window, input and output axes of this shape."""
@@ -52,11 +54,13 @@ class Layout:
             tuple(axis for axis, role in roles.items() if role == name)
             for name in ("batch_axis", "in_axis", "out_axis")
         )
-        if (units := math.prod(shape[axis] for axis in outputs)) % self.groups:
+        units = math.prod(shape[axis] for axis in outputs)
+        if units % self.groups:
             raise ValueError(
                 f"groups={self.groups} does not divide the {units} outputs of shape {shape}."
             )
-        return batch, tuple(a for a in range(len(shape)) if a not in roles), inputs, outputs
+        window = tuple(axis for axis in range(len(shape)) if axis not in roles)
+        return batch, window, inputs, outputs
 
     def sizes(self, shape: Shape) -> tuple[int, ...]:
         """The number of slices, taps, inputs and outputs."""
@@ -64,7 +68,8 @@ class Layout:
 
     def fan(self, side: str, shape: Shape) -> float:
         """`"fan_in"` or `"fan_out"`: the one given, or else the one that the shape implies."""
-        if (given := getattr(self, side)) is not None:
+        given = getattr(self, side)
+        if given is not None:
             return given
         if len(shape) < 2 and self.in_axis == (-2,):
             raise ValueError(
@@ -82,12 +87,16 @@ class Kernel(Initializer):
     layout: Layout
 
     def for_layer(self, fan_in: float, fan_out: float, groups: int) -> Self:
-        own = self.layout
-        layout = Layout(-2, -1, 0, groups, own.fan_in or fan_in, own.fan_out or fan_out)
+        layout = Layout(
+            batch_axis=0,
+            groups=groups,
+            fan_in=self.layout.fan_in or fan_in,
+            fan_out=self.layout.fan_out or fan_out,
+        )
         return dataclasses.replace(self, layout=layout)
 
 
-def _as_axes(name: str, axes: Any) -> Shape:
+def _as_axes(name: str, axes: Argument) -> Shape:
     try:
         return tuple(map(operator.index, axes if isinstance(axes, Sequence) else (axes,)))
     except TypeError:

@@ -1,4 +1,7 @@
-"""What an activation does to a normal signal: its gain and its critical point, by quadrature."""
+"""What an activation does to a normal signal: its gain and its critical point, by quadrature.
+
+The critical point is that of Schoenholz et al. 2017, arxiv.org/abs/1611.01232.
+"""
 
 import functools
 import math
@@ -50,7 +53,9 @@ def pytorch_gain(nonlinearity: str, negative_slope: float = 0.01) -> float:
     0.75
     """
     check_choice("nonlinearity", nonlinearity, [*_PYTORCH_GAINS, "leaky_relu"])
-    return _PYTORCH_GAINS.get(nonlinearity) or gain("leaky_relu", negative_slope)
+    if nonlinearity == "leaky_relu":
+        return gain("leaky_relu", negative_slope)
+    return _PYTORCH_GAINS[nonlinearity]
 
 
 class CriticalPoint(NamedTuple):
@@ -91,27 +96,36 @@ def critical_point(
     elif not wanted and stable[grid < 0.01].all() and abs(biases[0]) < grid[0] / 100:
         return CriticalPoint(_balance(f, 1e-24)[0], 0.0, 0.0)  # Like tanh: linear near zero.
     else:
-
-        def reached(q: float) -> bool:
-            _, bias, growth = _balance(f, q)
-            return bias >= (wanted or 0) and growth <= 1 + 1e-6
-
-        (hits,) = np.nonzero(stable & (biases >= (wanted or 0)))
-        if hits.size:
-            low, high = grid[hits[0] - 1] if hits[0] else 0.0, grid[hits[0]]
-            for _ in range(30):
-                middle = (low + high) / 2
-                low, high = (low, middle) if reached(middle) else (middle, high)
-            weight, bias, _ = _balance(f, high)
-            if math.isclose(bias, wanted or 0, rel_tol=1e-3, abs_tol=1e-5 * high):
-                return CriticalPoint(weight, wanted or 0.0, float(high))
+        point = _search(f, grid, fits=stable & (biases >= (wanted or 0)), bias=wanted or 0.0)
+        if point:
+            tolerance = 1e-5 * point.signal_variance
+            if math.isclose(point.bias_variance, wanted or 0, rel_tol=1e-3, abs_tol=tolerance):
+                return point._replace(bias_variance=wanted or 0.0)
             if wanted is None:
-                return CriticalPoint(weight, bias, float(high))
+                return point
     condition = "" if wanted is None else f" with bias_variance={wanted}"
     raise ValueError(
         f"The activation {f} has no critical point{condition}: no weight variance keeps both the "
         "signal and the gradient steady. For a deep plain network, see jinit.mirrored."
     )
+
+
+def _search(f: Activation, grid: np.ndarray, fits: np.ndarray, bias: float) -> CriticalPoint | None:
+    """Bisect for the smallest stable signal that needs at least this bias variance."""
+    (hits,) = np.nonzero(fits)
+    if not hits.size:
+        return None
+    low = grid[hits[0] - 1] if hits[0] else 0.0
+    high = grid[hits[0]]
+    for _ in range(30):
+        middle = (low + high) / 2
+        _, needed, growth = _balance(f, middle)
+        if needed >= bias and growth <= 1 + 1e-6:
+            high = middle
+        else:
+            low = middle
+    weight, needed, _ = _balance(f, high)
+    return CriticalPoint(weight_variance=weight, bias_variance=needed, signal_variance=float(high))
 
 
 def _balance(f: Activation, q: float) -> tuple[float, float, float]:

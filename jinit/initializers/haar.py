@@ -1,11 +1,12 @@
 """Uniformly random orthogonal matrices, with no factorization.
 
 The reflectors that a QR decomposition would find in a Gaussian matrix are themselves independent
-Gaussian vectors (Stewart 1980), so they are drawn directly. Multiplying them out in blocks takes
-only matrix products.
+Gaussian vectors (Stewart 1980, doi.org/10.1137/0717034), so they are drawn directly. Multiplying
+them out in blocks takes only matrix products.
 """
 
 import functools
+import math
 
 import jax
 import numpy as np
@@ -25,7 +26,7 @@ def haar(key: Array, count: int, rows: int, columns: int, dtype: np.dtype) -> Ar
     if rows < columns:
         return haar(key, count, columns, rows, dtype).mT
     blocks = max(1, min(_MOST_BLOCKS, columns // _NARROWEST_BLOCK))
-    width = -(-columns // blocks)
+    width = math.ceil(columns / blocks)
     gaussian = sample(Normal(1.0, 0.0), key, (count, blocks, rows, width), dtype)
     if count == 1:  # XLA's batched products are slower.
         return _multiply_out(gaussian[0], columns)[None]

@@ -9,8 +9,9 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jinit.common.arguments import as_real, as_scale, check_broadcasts, check_order
+from jinit.common.types import Scale
 from jinit.initializers import distributions
-from jinit.initializers.base import Initializer, Moments, Scale, Shape, factory
+from jinit.initializers.base import Initializer, Moments, Shape, factory
 from jinit.initializers.distributions import Distribution
 from jinit.initializers.precision import check_fits
 from jinit.initializers.sampling import sample
@@ -66,7 +67,10 @@ class RandomTruncatedNormal(RandomNormal):
         if isinstance(lower, float) and isinstance(upper, float):
             if (lower, upper) == (-2, 2):
                 return distributions.TwoSigmaNormal(self.stddev, self.mean)
-            tail = (lower >= _TAIL_START) - (upper <= -_TAIL_START)
+            if lower >= _TAIL_START:
+                tail = 1
+            elif upper <= -_TAIL_START:
+                tail = -1
         return distributions.TruncatedNormal(self.stddev, self.mean, lower, upper, tail)
 
 
@@ -120,10 +124,11 @@ def truncated_normal(
     """
     lower, upper = as_real("lower", lower, infinite=True), as_real("upper", upper, infinite=True)
     check_order(lower=lower, upper=upper)
-    if any(not isinstance(x, jax.core.Tracer) and np.any(x > _TAIL_END) for x in (lower, -upper)):
+    known = [bound for bound in (lower, -upper) if not isinstance(bound, jax.core.Tracer)]
+    if any(np.any(bound > _TAIL_END) for bound in known):
         raise ValueError(
             f"lower={lower} and upper={upper} keep only values beyond {_TAIL_END:g} standard "
             "deviations. The bounds are in units of stddev, measured from the mean."
         )
     stddev, mean = as_scale("stddev", stddev), as_real("mean", mean)
-    return RandomTruncatedNormal(stddev, mean, lower, upper, dtype=dtype)
+    return RandomTruncatedNormal(stddev=stddev, mean=mean, lower=lower, upper=upper, dtype=dtype)

@@ -1,4 +1,4 @@
-"""The looks-linear start."""
+"""The looks-linear start (Balduzzi et al. 2017, arxiv.org/abs/1702.08591)."""
 
 import dataclasses
 
@@ -8,7 +8,8 @@ from jax import Array, numpy as jnp
 from jax.typing import DTypeLike
 
 from jinit.common.arguments import as_scale
-from jinit.initializers.base import Initializer, Moments, Scale, Shape, factory
+from jinit.common.types import Scale
+from jinit.initializers.base import Initializer, Moments, Shape, factory
 from jinit.initializers.distributions import Normal
 from jinit.initializers.fans import Axes, Layout
 from jinit.initializers.haar import haar
@@ -40,7 +41,8 @@ class Mirrored(Structured):
 
     def unit_moments(self, shape: Shape) -> Moments:
         repeats, _, rows, columns = self._core(shape)
-        share = repeats * rows * (1 + self.inputs) / (taps(shape) * shape[-2])
+        filled_rows = repeats * rows * (2 if self.inputs else 1)
+        share = filled_rows / (taps(shape) * shape[-2])
         return Moments(0.0, 1 / max(repeats * rows, columns), kurtosis=6.0).diluted(share)
 
     def _core(self, shape: Shape) -> tuple[int, int, int, int]:
@@ -48,7 +50,8 @@ class Mirrored(Structured):
         if self.layout.groups > 1:
             raise ValueError(f"{self!r} cannot pair the channels of a grouped convolution.")
         channels = shape[-2] // self.positions
-        rows, columns = channels // (1 + self.inputs), shape[-1] // (1 + self.outputs)
+        rows = channels // 2 if self.inputs else channels
+        columns = shape[-1] // 2 if self.outputs else shape[-1]
         if not (rows and columns):
             side = "outputs" if rows else "inputs"
             raise ValueError(f"{self!r} needs at least two {side} to mirror. Pass {side}=False.")
@@ -85,4 +88,11 @@ def mirrored(
     2.0
     """
     layout = Layout(batch_axis=batch_axis)
-    return Mirrored(layout, as_scale("scale", scale), inputs, outputs, centred, dtype=dtype)
+    return Mirrored(
+        layout,
+        scale=as_scale("scale", scale),
+        inputs=inputs,
+        outputs=outputs,
+        centred=centred,
+        dtype=dtype,
+    )

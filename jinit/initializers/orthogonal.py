@@ -1,4 +1,8 @@
-"""Kernels that preserve lengths: orthogonal, delta-orthogonal and the identity."""
+"""Kernels that preserve lengths: orthogonal, delta-orthogonal and the identity.
+
+Saxe et al. 2014, arxiv.org/abs/1312.6120
+Xiao et al. 2018, arxiv.org/abs/1806.05393
+"""
 
 import dataclasses
 
@@ -7,7 +11,8 @@ from jax import Array, numpy as jnp
 from jax.typing import DTypeLike
 
 from jinit.common.arguments import as_count, as_scale
-from jinit.initializers.base import Initializer, Moments, Scale, Shape, factory
+from jinit.common.types import Scale
+from jinit.initializers.base import Initializer, Moments, Shape, factory
 from jinit.initializers.fans import Axes, Layout
 from jinit.initializers.haar import haar
 from jinit.initializers.structured import Structured, at_centre, taps
@@ -78,8 +83,10 @@ def orthogonal(
     >>> bool(jnp.allclose(gate.T @ gate, jnp.eye(8), atol=1e-5))
     True
     """
-    layout = Layout((), column_axis, batch_axis)
-    return Orthogonal(layout, as_scale("scale", scale), as_count("blocks", blocks), dtype=dtype)
+    layout = Layout(in_axis=(), out_axis=column_axis, batch_axis=batch_axis)
+    return Orthogonal(
+        layout, scale=as_scale("scale", scale), blocks=as_count("blocks", blocks), dtype=dtype
+    )
 
 
 @factory
@@ -102,7 +109,7 @@ def delta_orthogonal(
     if column_axis not in (-1, -2, 0, 1):
         raise ValueError(f"column_axis must be -1 or -2, a channel axis; got {column_axis}.")
     in_axis, out_axis = (-2, -1) if column_axis % 2 else (-1, -2)
-    layout = Layout(in_axis, out_axis, batch_axis, groups)
+    layout = Layout(in_axis=in_axis, out_axis=out_axis, batch_axis=batch_axis, groups=groups)
     return DeltaOrthogonal(layout, as_scale("scale", scale), dtype=dtype)
 
 

@@ -7,8 +7,8 @@ from typing import Self
 import numpy as np
 from jax import Array
 
-from jinit.common.types import Leaf
-from jinit.initializers.base import Initializer, Moments, Scale, Shape
+from jinit.common.types import Leaf, Scale
+from jinit.initializers.base import Initializer, Moments, Shape
 from jinit.initializers.precision import round_to, scale_to, working_dtype
 
 

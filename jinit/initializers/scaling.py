@@ -1,4 +1,9 @@
-"""Independent draws whose variance follows the fans: Xavier, He, LeCun and their engine."""
+"""Independent draws whose variance follows the fans: Xavier, He, LeCun and their engine.
+
+Glorot and Bengio 2010, proceedings.mlr.press/v9/glorot10a.html
+He et al. 2015, arxiv.org/abs/1502.01852
+LeCun et al. 1998, "Efficient BackProp", section 4.6
+"""
 
 import dataclasses
 from typing import Literal, TypeAlias, TypedDict, Unpack, get_args
@@ -6,9 +11,10 @@ from typing import Literal, TypeAlias, TypedDict, Unpack, get_args
 from jax.typing import DTypeLike
 
 from jinit.common.arguments import as_scale, check_choice
+from jinit.common.types import Scale
 from jinit.initializers import distributions, gains
 from jinit.initializers.activations import ActivationLike
-from jinit.initializers.base import Initializer, Scale, Shape, factory
+from jinit.initializers.base import Initializer, Shape, factory
 from jinit.initializers.fans import Axes, Kernel, Layout
 from jinit.initializers.independent import Independent
 
@@ -91,9 +97,22 @@ def variance_scaling(
     """
     check_choice("mode", mode, get_args(Mode))
     check_choice("distribution", distribution, get_args(Family))
-    layout = Layout(in_axis, out_axis, batch_axis, groups, fan_in, fan_out)
-    scale, gain = as_scale("scale", scale), as_scale("gain", gain)
-    return VarianceScaling(layout, scale, gain, mode, distribution, dtype=dtype)
+    layout = Layout(
+        in_axis=in_axis,
+        out_axis=out_axis,
+        batch_axis=batch_axis,
+        groups=groups,
+        fan_in=fan_in,
+        fan_out=fan_out,
+    )
+    return VarianceScaling(
+        layout=layout,
+        scale=as_scale("scale", scale),
+        gain=as_scale("gain", gain),
+        mode=mode,
+        family=distribution,
+        dtype=dtype,
+    )
 
 
 def _normal(truncated: bool) -> Family:

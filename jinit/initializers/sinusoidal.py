@@ -1,4 +1,4 @@
-"""Position encodings."""
+"""Position encodings (Vaswani et al. 2017, arxiv.org/abs/1706.03762, section 3.5)."""
 
 import dataclasses
 import functools
@@ -10,7 +10,8 @@ from jax import Array, numpy as jnp
 from jax.typing import DTypeLike
 
 from jinit.common.arguments import as_scale
-from jinit.initializers.base import Initializer, Moments, Scale, Shape, factory
+from jinit.common.types import Scale
+from jinit.initializers.base import Initializer, Moments, Shape, factory
 from jinit.initializers.precision import check_fits, round_to, working_dtype
 
 
@@ -51,7 +52,8 @@ def _table(scale: Scale, base: float, interleaved: bool, shape: Shape, dtype: np
     a = np.arange(0, positions, step)[:, None, None] * frequency
     b = np.arange(step)[None, :, None] * frequency + phase
     work = working_dtype(dtype)
-    sin_a, cos_a, sin_b, cos_b = (jnp.asarray(f(x), work) for x in (a, b) for f in (np.sin, np.cos))
+    sin_a, cos_a = jnp.asarray(np.sin(a), work), jnp.asarray(np.cos(a), work)
+    sin_b, cos_b = jnp.asarray(np.sin(b), work), jnp.asarray(np.cos(b), work)
     table = jnp.clip((sin_a * cos_b + cos_a * sin_b).real, -1, 1).reshape(-1, shape[-1])
     table = jnp.broadcast_to(table[:positions], shape).astype(work)
     return round_to(table * jnp.broadcast_to(jnp.asarray(scale, work), shape), dtype)

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Self
 
 import jax
 import numpy as np
@@ -10,7 +10,9 @@ from jax import Array, lax, numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
 from jinit.common.arguments import as_count, as_scale, as_value, check_broadcasts
-from jinit.initializers.base import Initializer, Moments, Scale, Shape, factory
+from jinit.common.arrays import numpy_for
+from jinit.common.types import Function, Leaf, Scale
+from jinit.initializers.base import Initializer, Moments, Shape, factory
 from jinit.initializers.distributions import Normal, Uniform
 from jinit.initializers.fans import Axes, Layout
 from jinit.initializers.precision import round_to, working_dtype
@@ -36,15 +38,16 @@ class Sparse(Structured):
         return Moments(0.0, 1.0).diluted(self.connections / self._inputs(shape))
 
     def _inputs(self, shape: Shape) -> int:
-        if (inputs := taps(shape) * shape[-2]) < self.connections:
+        inputs = taps(shape) * shape[-2]
+        if inputs < self.connections:
             raise ValueError(f"{self!r} asks for more connections than a unit's {inputs} inputs.")
         return inputs
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Masked(Initializer):
-    initializer: Any
-    mask: Any
+    initializer: Function
+    mask: Leaf
 
     def draw(self, key: Array, shape: Shape, dtype: np.dtype) -> Array:
         weights = self.initializer(key, shape, working_dtype(dtype))
@@ -62,7 +65,7 @@ class Masked(Initializer):
         inner = self.initializer.for_layer(fan_in, fan_out, groups)
         return dataclasses.replace(self, initializer=inner)
 
-    def rearranged(self, arrange: Callable[[Any], Array]) -> Self:
+    def rearranged(self, arrange: Callable[[Leaf], Array]) -> Self:
         inner = self.initializer
         if isinstance(inner, Initializer):
             inner = inner.rearranged(arrange)
@@ -72,10 +75,10 @@ class Masked(Initializer):
     def needs_layout(self) -> bool:
         return True
 
-    def _factors(self, shape: Shape) -> Any:
+    def _factors(self, shape: Shape) -> Leaf:
         """Zero where the mask is, and elsewhere the change from the full fan to the real one."""
         check_broadcasts("mask", self.mask, shape)
-        xp: Any = jnp if isinstance(self.mask, Array) else np
+        xp = numpy_for(self.mask)
         mask = xp.reshape(self.mask, (1,) * (len(shape) - np.ndim(self.mask)) + np.shape(self.mask))
         mask = mask.astype(np.float32)
         inner = self.initializer
@@ -98,8 +101,9 @@ def sparse(
     out_axis: Axes = -1,
     batch_axis: Axes = (),
 ) -> Initializer:
-    """Each unit gets exactly `connections` normal weights, on random inputs (Martens 2010).
+    """Each unit gets exactly `connections` normal weights, on random inputs.
 
+    From Martens 2010, "Deep learning via Hessian-free optimization", section 5.
     The default `stddev` is `1 / sqrt(connections)`, which preserves the variance of the input.
 
     >>> (jinit.sparse(3)(jax.random.key(0), (100, 4)) != 0).sum(axis=0).tolist()
@@ -107,15 +111,16 @@ def sparse(
     """
     connections = as_count("connections", connections)
     scale = connections**-0.5 if stddev is None else as_scale("stddev", stddev)
-    return Sparse(Layout(in_axis, out_axis, batch_axis), scale, connections, dtype=dtype)
+    layout = Layout(in_axis=in_axis, out_axis=out_axis, batch_axis=batch_axis)
+    return Sparse(layout=layout, scale=scale, connections=connections, dtype=dtype)
 
 
 @factory
-def masked(initializer: Any, mask: ArrayLike) -> Initializer:
+def masked(initializer: Function, mask: ArrayLike) -> Initializer:
     """`initializer` where `mask` is true, and zero elsewhere.
 
     For jinit's Xavier, He, LeCun and `variance_scaling`, each unit's fans count only its real
-    connections. Any other initializer keeps its scale.
+    connections. Leaf other initializer keeps its scale.
 
     >>> causal = jinit.masked(jinit.lecun_normal(), jnp.triu(jnp.ones((4, 4))))
     >>> round(causal.variance((4, 4)) * 16, 4)  # One per unit

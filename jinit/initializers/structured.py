@@ -10,7 +10,8 @@ import numpy as np
 from jax import Array, numpy as jnp
 
 from jinit.common.arguments import check_broadcasts
-from jinit.initializers.base import Moments, Scale, Shape
+from jinit.common.types import Scale
+from jinit.initializers.base import Moments, Shape
 from jinit.initializers.fans import Kernel
 from jinit.initializers.precision import check_fits, round_to, working_dtype
 

@@ -2,6 +2,7 @@
 
 On the CPU, JAX runs Threefry's rounds as a loop over whole arrays. Written out, they stay in
 vector registers. Element i depends only on the key and i, so any part can be made on its own.
+The rounds are from Salmon et al. 2011, doi.org/10.1145/2063384.2063405.
 """
 
 import math

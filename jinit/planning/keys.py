@@ -1,7 +1,6 @@
 """From the user's key to each leaf's."""
 
 import hashlib
-from typing import Any
 
 import jax
 import numpy as np
@@ -9,11 +8,12 @@ from jax import Array
 from jax.sharding import NamedSharding, Sharding
 
 from jinit.common.arrays import as_numbers
+from jinit.common.types import Leaf
 
 
 def key_for(key: Array, path: str) -> Array:
     """The key's bits, flipped by a hash of the path. Unlike `fold_in`, it compiles nothing."""
-    data: Any = jax.random.key_data(key)
+    data: Leaf = jax.random.key_data(key)
     words = np.frombuffer(hashlib.blake2b(path.encode()).digest(), "<u4")[: data.size]
     data = data if isinstance(data, jax.core.Tracer) else np.asarray(data)
     return jax.random.wrap_key_data(data ^ words, impl=jax.random.key_impl(key))
@@ -25,6 +25,6 @@ def uncommit(key: Array) -> tuple[Array, Sharding | None]:
         return key, None
     if isinstance(key.sharding, NamedSharding):
         return key, None
-    numbers: Any = as_numbers(key)
+    numbers: Leaf = as_numbers(key)
     free = jax.random.wrap_key_data(numbers, impl=jax.random.key_impl(key))
     return free, key.sharding

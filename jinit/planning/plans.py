@@ -7,10 +7,10 @@ from collections.abc import Collection, Iterator, Mapping
 from jax import Array, numpy as jnp
 
 from jinit.common.tables import Section, Tabular, table
-from jinit.common.types import Leaf, PyTree
+from jinit.common.types import Leaf, PyTree, Scale
 from jinit.frameworks.trees import Flat
 from jinit.graph.views import View
-from jinit.initializers.base import Initializer, Scale, Shape
+from jinit.initializers.base import Initializer, Shape
 from jinit.planning.storing import to_store
 from jinit.recipes.automatic import auto
 from jinit.recipes.base import RecipeLike, opinions_of

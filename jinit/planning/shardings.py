@@ -2,13 +2,14 @@
 
 import sys
 from collections.abc import Mapping
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import jax
 from jax import NamedSharding, P
 from jax.sharding import Sharding
 
 from jinit.common.arrays import shape_of
+from jinit.common.types import Argument, Leaf, PyTree
 from jinit.frameworks.adapters import is_box
 from jinit.frameworks.trees import Flat
 from jinit.structure.network import Network
@@ -16,19 +17,16 @@ from jinit.structure.network import Network
 Place: TypeAlias = Sharding | P | None
 
 
-def leaf_shardings(net: Network, known: Mapping[str, Any], shardings: Any) -> list[Place]:
+def leaf_shardings(net: Network, known: Mapping[str, Leaf], shardings: PyTree) -> list[Place]:
     """The caller's `shardings`, or else the values', the model's, or its boxes' annotations."""
     template = net.template
     if shardings is not None:
         return _spread(Flat.of(shardings).leaves, template)
-    return [
-        (shape_of(known[path]).sharding if path in known else None)
-        or _annotated(box)
-        or array.sharding
-        for path, array, (_, box) in zip(
-            template.paths, template.arrays, template.boxes, strict=True
-        )
-    ]
+    places: list[Place] = []
+    for path, array, (_, box) in zip(template.paths, template.arrays, template.boxes, strict=True):
+        of_value = shape_of(known[path]).sharding if path in known else None
+        places.append(of_value or _annotated(box) or array.sharding)
+    return places
 
 
 def on_mesh(place: Place) -> NamedSharding | P | None:
@@ -36,7 +34,7 @@ def on_mesh(place: Place) -> NamedSharding | P | None:
     return place if isinstance(place, NamedSharding | P) else None
 
 
-def _spread(shardings: Mapping[str, Any], template: Flat) -> list[Place]:
+def _spread(shardings: Mapping[str, Place], template: Flat) -> list[Place]:
     """Each array takes the sharding at its own path, or at the nearest path above it."""
     in_model = {prefix for path in template.leaves for prefix in _prefixes(path)}
     for path, sharding in shardings.items():
@@ -60,14 +58,15 @@ def _prefixes(path: str) -> list[str]:
     return ["/".join(parts[:count]) for count in range(len(parts) + 1)]
 
 
-def _annotated(box: Any) -> NamedSharding | None:
+def _annotated(box: Argument) -> NamedSharding | None:
     """What `with_partitioning` asks for, if there is a mesh to put it on."""
     if not is_box(box):
         return None
     mesh = getattr(box, "mesh", None) or jax.sharding.get_abstract_mesh()
     if mesh.empty:
         return None
-    if (nnx := sys.modules.get("flax.nnx")) and isinstance(box, nnx.Variable):
+    nnx = sys.modules.get("flax.nnx")
+    if nnx and isinstance(box, nnx.Variable):
         spec = jax.tree.leaves(nnx.get_partition_spec(box))[0]
     else:
         linen = sys.modules["flax.linen"]

@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Annotated, Concatenate, Literal, NamedTuple, ParamSpec, TypeAlias
 
 from jinit.common.arguments import as_count, as_real, as_scale, spell
-from jinit.common.types import Argument, Function
+from jinit.common.types import Argument, Function, Scale
 from jinit.frameworks.foreign import as_initializer, is_initializer
 from jinit.graph.views import View
-from jinit.initializers.base import Initializer, Scale
+from jinit.initializers.base import Initializer
 from jinit.initializers.constants import zeros
 from jinit.structure.kinds import Kind, Role
 from jinit.structure.layer import Layer

@@ -1,7 +1,7 @@
 """Put each layer together from its own ops, the facts about its node, and the user's overrides."""
 
 import dataclasses
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -145,13 +145,15 @@ class _LayerBuilder:
         self.uses = sorted(nodes, key=self._execution_order)
         self._positions = {use: position for position, use in enumerate(self.uses)}
         self._pieces = number_pieces((self._name(use), use.part) for use in self.uses)
-        self._users: dict[Region, Counter[tuple[Kind, Role | None]]] = defaultdict(Counter)
+        self._users: dict[Region, dict[tuple[Kind, Role | None], int]] = defaultdict(dict)
         for use in self.uses:
-            self._users[use.part.region][self._kind_and_role(use)] += 1
+            users, user = self._users[use.part.region], self._kind_and_role(use)
+            users[user] = users.get(user, 0) + 1
 
     def layer(self, use: Use) -> Layer:
         kind, role = self._kind_and_role(use)
-        others = self._users[use.part.region] - Counter([(kind, role)])
+        users = self._users[use.part.region]
+        others = [user for user, count in users.items() if count > 1 or user != (kind, role)]
         declared = self._declared.get(use, {})
         fields: dict[str, Argument] = {
             "path": self._paths[use.part.leaf],

@@ -60,7 +60,7 @@ def _addresses(view: View) -> np.ndarray:
 
 
 def _strided(leaf: np.ndarray, view: View) -> np.ndarray:
-    runs = distinct(view.runs)
-    shape = [run.size for run in runs]
-    strides = [run.stride for run in runs]
+    spans = distinct(view.spans)
+    shape = [span.size for span in spans]
+    strides = [span.stride for span in spans]
     return as_strided(leaf[view.offset :], shape, strides)

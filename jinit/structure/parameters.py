@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
 from jinit.frameworks.trees import Flat
-from jinit.graph.views import Run, View, distinct
+from jinit.graph.views import Span, View, distinct
 from jinit.structure.analysis import Analysis
 from jinit.structure.layer import Layer
 from jinit.structure.parts import Part
@@ -77,13 +77,13 @@ def _meanings_of_axes(
         touching = {
             meaning
             for meaning, axis in zip(meanings, view.axes, strict=True)
-            for run in distinct(axis)
-            if stored and _overlap(run, stored[0])
+            for span in distinct(axis)
+            if stored and _overlap(span, stored[0])
         }
         found.append(touching.pop() if len(touching) == 1 else None)
     return tuple(found)
 
 
-def _overlap(first: Run, second: Run) -> bool:
-    """Whether two runs step through some of the same digits of the flat index."""
+def _overlap(first: Span, second: Span) -> bool:
+    """Whether two spans step through some of the same digits of the flat index."""
     return first.stride < second.size * second.stride and second.stride < first.size * first.stride

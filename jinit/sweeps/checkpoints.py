@@ -14,15 +14,20 @@ import tempfile
 import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import numpy as np
 
+from jinit.common.types import PyTree
 from jinit.sweeps.folders import Folder
 
+if TYPE_CHECKING:
+    import orbax.checkpoint as ocp
+
 _LOG = logging.getLogger("jinit")
-_ITEM, _CHECKSUMS = "default", "checksums.json"
+_ITEM = "default"
+_CHECKSUMS = "checksums.json"
 
 
 class Progress(NamedTuple):
@@ -80,7 +85,7 @@ class Checkpoints:
 
     def _steps(self, part: str) -> list[int]:
         """The saved steps, latest first."""
-        return sorted((int(x) for x in self._folder.names(part) if x.isdecimal()), reverse=True)
+        return sorted(map(int, filter(str.isdecimal, self._folder.names(part))), reverse=True)
 
     def _load_step(self, part: str, step: int) -> dict[int, Progress]:
         with tempfile.TemporaryDirectory() as scratch:
@@ -97,15 +102,17 @@ class _Damaged(Exception):
     pass
 
 
-def _write(step: Path, tree: Mapping[str, Any]) -> None:
+def _write(step: Path, tree: Mapping[str, PyTree]) -> None:
     _checkpointer().save(step / _ITEM, tree)
     # Orbax's note of its success holds no data, only the temporary path.
-    files = [x for x in step.rglob("*") if x.is_file() and x.name != "commit_success.txt"]
+    files = [
+        file for file in step.rglob("*") if file.is_file() and file.name != "commit_success.txt"
+    ]
     checksums = {file.relative_to(step).as_posix(): _checksum(file) for file in files}
     (step / _CHECKSUMS).write_text(json.dumps(checksums, indent=1))
 
 
-def _read(step: Path) -> Mapping[str, Any]:
+def _read(step: Path) -> Mapping[str, PyTree]:
     checkpointer, item = _checkpointer(), step / _ITEM
     # Version 1 left its arrays one level down if the folder's name held a pattern.
     unmerged = item / "ocdbt.process_0"
@@ -128,7 +135,7 @@ def _checksum(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _checkpointer() -> Any:
+def _checkpointer() -> "ocp.Checkpointer":
     """One that waits for no other process."""
     import orbax.checkpoint as ocp  # It takes a second to import.
 

@@ -1,25 +1,27 @@
 """Check the user's arrays, and decide which examples each step sees."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
+from jinit.common.types import Argument, Leaf, PyTree
+
 
 class Split(NamedTuple):
-    inputs: tuple[Any, ...]
-    targets: Any
+    inputs: tuple[PyTree, ...]
+    targets: PyTree
 
     @property
     def size(self) -> int:
         return len(jax.tree.leaves(self.targets)[0])
 
-    def take(self, indices: Any) -> "Split":
+    def take(self, indices: Leaf | slice) -> "Split":
         return jax.tree.map(lambda array: array[indices], self)
 
 
-def as_split(name: str, pair: Any) -> Split:
+def as_split(name: str, pair: Argument) -> Split:
     """`(x, y)` as arrays of one length. A tuple x is several inputs."""
     if not isinstance(pair, tuple | list) or len(pair) != 2:
         raise TypeError(f"{name} must be a pair (inputs, targets) of arrays.")
@@ -57,9 +59,10 @@ def _check_extremes(name: str, array: np.ndarray) -> None:
 def batches(seed: int, start: int, stop: int, examples: int, batch_size: int) -> np.ndarray:
     """The examples of steps `start:stop`. They depend on nothing else, so runs can be compared."""
     epochs, within = np.divmod(np.arange(start, stop), examples // batch_size)
-    return np.concatenate(
-        [_epoch(seed, int(e), examples, batch_size)[within[epochs == e]] for e in np.unique(epochs)]
-    )
+    parts = []
+    for epoch in np.unique(epochs).tolist():
+        parts.append(_epoch(seed, epoch, examples, batch_size)[within[epochs == epoch]])
+    return np.concatenate(parts)
 
 
 @functools.lru_cache(maxsize=32)

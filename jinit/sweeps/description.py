@@ -3,10 +3,10 @@
 import dataclasses
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
+from jinit.common.types import Json
 from jinit.sweeps.folders import Folder
 
 FILE_NAME = "sweep.json"
@@ -73,7 +73,7 @@ class Description:
     data: str
     sketches: Mapping[str, list[list[float]]] = dataclasses.field(default_factory=dict)
     """Of each start, for each seed. Version 1 has none."""
-    functions: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    functions: Mapping[str, list[str]] = dataclasses.field(default_factory=dict)
     """The digests of what each argument computes. Version 1 has none that can be trusted."""
     libraries: Mapping[str, str] = dataclasses.field(default_factory=dict)
     """The versions under which those digests hold."""
@@ -137,12 +137,15 @@ def fixed_starts(sketches: Mapping[str, Sequence[list[float]]]) -> tuple[str, ..
     return tuple(name for name, each in sketches.items() if len(each) > 1 and each[0] == each[1])
 
 
-def _from_record(record: dict[str, Any]) -> Description:
-    axes = {k: tuple(v) if isinstance(v, list) else v for k, v in record.pop("grid").items()}
+def _from_record(record: dict[str, Json]) -> Description:
+    axes = {
+        name: tuple(axis) if isinstance(axis, list) else axis
+        for name, axis in record.pop("grid").items()
+    }
     return Description(grid=Grid(**axes), **record)  # type: ignore[arg-type]
 
 
-def _from_version_1(record: Mapping[str, Any]) -> dict[str, Any]:
+def _from_version_1(record: Mapping[str, Json]) -> dict[str, Json]:
     optimizers = record["optimizer names"]
     grid = {
         "inits": list(record["inits"]),

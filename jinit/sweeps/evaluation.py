@@ -40,7 +40,9 @@ class Evaluation:
     def firsts_by_size(self) -> dict[int, np.ndarray]:
         """The first example of each batch, in order, for each of the one or two sizes."""
         groups = itertools.groupby(self.batches, len)
-        return {size: np.array([x.start for x in alike], np.int32) for size, alike in groups}
+        return {
+            size: np.array([batch.start for batch in alike], np.int32) for size, alike in groups
+        }
 
     def average(self, values: np.ndarray) -> np.ndarray:
         """From `[batch, run, measure]` to `[run, measure]`. Each batch counts by its size."""
@@ -65,7 +67,7 @@ class Evaluation:
             stand_ins = jax.tree.map(stand_in_for, outputs)
             return jnp.isnan(self._trainer.measure(stand_ins, batch.targets))
 
-        undefined = np.array([is_nan(self._test.take(np.array(x))) for x in self.batches])
+        undefined = np.array([is_nan(self._test.take(np.array(rows))) for rows in self.batches])
         for name, column in zip(self._trainer.measures, undefined.T, strict=True):
             if column.any():
                 first = self.batches[column.argmax()]

@@ -30,9 +30,9 @@ def describe(
         compute_dtype=None if dtype is None else np.dtype(dtype).name,
         data=digest_of_arrays(jax.tree.leaves(splits)),
         sketches={name: [starts.sketch(name, seed) for seed in grid.seeds] for name in grid.inits},
-        functions={name: [x.digest for x in each] for name, each in identities.items()},
+        functions={name: [one.digest for one in each] for name, each in identities.items()},
         libraries={library.__name__: library.__version__ for library in (jax, flax, optax)},
-        is_complete=not any(x.opaque for each in identities.values() for x in each),
+        is_complete=not any(one.opaque for each in identities.values() for one in each),
     )
 
 

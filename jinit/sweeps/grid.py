@@ -2,19 +2,20 @@
 
 import math
 import os
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, get_args
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, get_args
 
 import jax
 import numpy as np
 from jax.typing import DTypeLike
 
 from jinit.common.arguments import as_count, as_scale, check_choice
+from jinit.common.types import Argument, Function, Model, PyTree
 from jinit.sweeps.data import as_split
 from jinit.sweeps.description import Grid
-from jinit.sweeps.models import Model
+from jinit.sweeps.models import FlatModel
 from jinit.sweeps.objectives import Measure, measures
-from jinit.sweeps.placement import Strategy
+from jinit.sweeps.placement import Device, Strategy
 from jinit.sweeps.result import SweepResult
 from jinit.sweeps.schedule import make_schedule
 from jinit.sweeps.starts import Starts
@@ -26,10 +27,10 @@ _MOST_RUNS = 1_000_000
 
 
 def sweep(
-    model: Any,
-    inits: Mapping[str, Any],
-    train: tuple[Any, Any],
-    test: tuple[Any, Any],
+    model: Model,
+    inits: Mapping[str, Argument],
+    train: tuple[PyTree, PyTree],
+    test: tuple[PyTree, PyTree],
     *,
     seeds: int | Sequence[int] = 3,
     learning_rates: Sequence[float] = (0.01,),
@@ -41,13 +42,13 @@ def sweep(
     metrics: Mapping[str, Measure] | None = None,
     eval_every: int | Sequence[int] | None = None,
     target_accuracy: float = 0.9,
-    augment: Callable[..., Any] | None = None,
+    augment: Function | None = None,
     compute_dtype: DTypeLike | None = None,
-    params: Any = None,
-    train_kwargs: Mapping[str, Any] | None = None,
-    eval_kwargs: Mapping[str, Any] | None = None,
+    params: PyTree = None,
+    train_kwargs: Mapping[str, Argument] | None = None,
+    eval_kwargs: Mapping[str, Argument] | None = None,
     strategy: Strategy = "auto",
-    devices: Sequence[Any] | None = None,
+    devices: Sequence[Device] | None = None,
     runs_at_once: int | None = None,
     checkpoint_dir: str | os.PathLike[str] | None = None,
     checkpoint_every: int | None = None,
@@ -118,23 +119,42 @@ def sweep(
     if not 0 <= target_accuracy <= 1:
         raise ValueError(f"target_accuracy must be from 0 to 1, got {target_accuracy}.")
     check_choice("strategy", strategy, get_args(Strategy))
-    runs_at_once = runs_at_once if runs_at_once is None else as_count("runs_at_once", runs_at_once)
+    if runs_at_once is not None:
+        runs_at_once = as_count("runs_at_once", runs_at_once)
     splits = as_split("train", train), as_split("test", test)
     schedule = make_schedule(
-        splits[0].size, batch_size, epochs, steps, eval_every, checkpoint_every
+        examples=splits[0].size,
+        batch_size=batch_size,
+        epochs=epochs,
+        steps=steps,
+        eval_every=eval_every,
+        checkpoint_every=checkpoint_every,
     )
 
     batch = splits[0].take(slice(batch_size))
-    wrapped = Model(model, inits, batch.inputs, params, (train_kwargs, eval_kwargs))
+    wrapped = FlatModel(
+        model,
+        inits,
+        batch.inputs,
+        params,
+        kwargs={True: train_kwargs or {}, False: eval_kwargs or {}},
+    )
     starts = Starts(wrapped, seeds)
     starts.leaves(next(iter(inits)), seeds[0])  # A bad start is reported before what it causes.
     outputs = jax.eval_shape(
-        lambda leaves: wrapped.apply(leaves, jax.random.key(0), batch.inputs, False)[0],
+        lambda leaves: wrapped.apply(leaves, jax.random.key(0), batch.inputs, training=False)[0],
         wrapped.shapes,
     )
     measured = measures(outputs, *splits, loss, _named("metrics", metrics) if metrics else {})
     trainers = [
-        Trainer(wrapped, each, rates, measured, augment, compute_dtype).with_fitting_extras()
+        Trainer(
+            model=wrapped,
+            optimizer=each,
+            learning_rates=rates,
+            measures=measured,
+            augment=augment,
+            compute_dtype=compute_dtype,
+        ).with_fitting_extras()
         for each in optimizers.values()
     ]
     grid = Grid(
@@ -162,7 +182,7 @@ def sweep(
     return SweepResult.gather(grid, runs, fixed_starts=starts.fixed(inits))
 
 
-def _named(name: str, given: Any) -> dict[str, Any]:
+def _named(name: str, given: Argument) -> dict[str, Argument]:
     if not isinstance(given, Mapping) or not given:
         raise TypeError(f"{name} must be a dict from names to choices, with one or more entries.")
     named = {str(key): value for key, value in given.items()}
@@ -171,7 +191,7 @@ def _named(name: str, given: Any) -> dict[str, Any]:
     return named
 
 
-def _as_seeds(seeds: Any) -> tuple[int, ...]:
+def _as_seeds(seeds: Argument) -> tuple[int, ...]:
     if not hasattr(seeds, "__iter__"):
         return tuple(range(min(as_count("seeds", seeds), _MOST_RUNS + 1)))
     seeds = tuple(seeds)

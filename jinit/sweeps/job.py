@@ -6,7 +6,6 @@ import itertools
 import math
 import os
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import rich.console
@@ -18,7 +17,7 @@ from jinit.sweeps.data import Split
 from jinit.sweeps.description import Description, Grid
 from jinit.sweeps.fingerprints import describe
 from jinit.sweeps.folders import open_folder
-from jinit.sweeps.placement import Strategy
+from jinit.sweeps.placement import Device, Strategy
 from jinit.sweeps.runner import Run, Runner
 from jinit.sweeps.schedule import Schedule
 from jinit.sweeps.starts import Starts
@@ -33,7 +32,7 @@ class Job:
     schedule: Schedule
     splits: tuple[Split, Split]
     strategy: Strategy
-    devices: Sequence[Any]
+    devices: Sequence[Device]
     runs_at_once: int | None
     shows_progress: bool
 
@@ -86,8 +85,8 @@ class Job:
             enumerate(grid.inits), enumerate(grid.seeds), range(len(grid.learning_rates))
         )
         runs = [
-            Run(number=int(numbers[i, rate, s]), start=name, rate=rate, seed=seed)
-            for (i, name), (s, seed), rate in cells
+            Run(number=int(numbers[init, rate, repeat]), start=name, rate=rate, seed=seed)
+            for (init, name), (repeat, seed), rate in cells
         ]
         return Runner(
             trainer=self.trainers[optimizer],

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cache, cached_property, partial
-from typing import Any
 
 import jax
 from jax import Array
 
 from jinit.common.arrays import is_array, is_typed_key, shape_of, unwrap_key, wrap_keys
+from jinit.common.types import Argument, Model, PyTree
 from jinit.frameworks.adapters import adapt
 from jinit.frameworks.foreign import is_initializer
 from jinit.frameworks.given import check_paths
@@ -21,36 +21,38 @@ from jinit.structure.network import trace
 from jinit.sweeps.modes import in_mode, mode_kwargs
 
 
-class Model:
+class FlatModel:
     """The parameters are a flat list here, in which keys are stored as their integers."""
 
     def __init__(
         self,
-        model: Any,
-        inits: Mapping[str, Any],
-        inputs: Sequence[Any],
-        params: Any,
-        kwargs: tuple[Mapping[str, Any] | None, Mapping[str, Any] | None],
+        model: Model,
+        inits: Mapping[str, Argument],
+        inputs: Sequence[PyTree],
+        params: PyTree,
+        kwargs: Mapping[bool, Mapping[str, Argument]],
     ) -> None:
+        """`kwargs` has the keywords for training (True) and for evaluation (False)."""
         self._adapters = {mode: adapt(in_mode(model, mode)) for mode in (True, False)}
         adapter = self._adapters[True]
         self._held = Flat.of(adapter.params).by_path()
-        functions = {name: x for name, x in inits.items() if _is_function_of_key(name, x)}
+        functions = {
+            name: start for name, start in inits.items() if _is_function_of_key(name, start)
+        }
 
         @cache
-        def first_start() -> Any:
+        def first_start() -> PyTree:
             return next(iter(functions.values()))(jax.random.key(0))
 
-        def identify(keywords: Mapping[str, Any]) -> Hashable:
+        def identify(keywords: Mapping[str, Argument]) -> Hashable:
             needs_params = params is None and adapter.init is None and adapter.params is None
             tree = first_start() if needs_params and functions else params
             identity = trace(model, *inputs, params=tree, **keywords).identity
             return identity.computation.digest, identity.paths, identity.trainable
 
-        given = {True: kwargs[0] or {}, False: kwargs[1] or {}}
-        self._kwargs = mode_kwargs(model, given, identify)
+        self._kwargs = mode_kwargs(model, kwargs, identify)
 
-        self._starts: dict[str, Callable[[Array], Any]] = dict(functions)
+        self._starts: dict[str, Callable[[Array], PyTree]] = dict(functions)
         if len(functions) < len(inits):
             net = trace(in_mode(model, True), *inputs, params=params, **self._kwargs[True])
             values = self._held | Flat.of(params).by_path()
@@ -72,8 +74,8 @@ class Model:
     @cached_property
     def shapes(self) -> list[jax.ShapeDtypeStruct]:
         """Of the leaves, as they are stored here."""
-        arrays = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in self.template.arrays]
-        return [jax.eval_shape(jax.random.key_data, x) if is_typed_key(x) else x for x in arrays]
+        arrays = [jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in self.template.arrays]
+        return [jax.eval_shape(unwrap_key, leaf) if is_typed_key(leaf) else leaf for leaf in arrays]
 
     def start(self, name: str, key: Array) -> list[Array]:
         """One start's leaves. Keys among them are reseeded, so that dropout varies by seed."""
@@ -94,8 +96,8 @@ class Model:
         return leaves
 
     def apply(
-        self, leaves: Sequence[Array], key: Array, inputs: Sequence[Any], training: bool
-    ) -> tuple[Any, list[Array]]:
+        self, leaves: Sequence[Array], key: Array, inputs: Sequence[PyTree], training: bool
+    ) -> tuple[PyTree, list[Array]]:
         """The outputs, and the leaves with their statistics updated."""
         typed = wrap_keys(leaves, self.template.arrays)
         apply, kwargs = self._adapters[training].apply, self._kwargs[training]
@@ -116,7 +118,7 @@ class Model:
                 )
 
 
-def _is_function_of_key(name: str, start: Any) -> bool:
+def _is_function_of_key(name: str, start: Argument) -> bool:
     if isinstance(start, Recipe | list | tuple):
         return False
     check_choosable(f"The start {name!r}", start)

@@ -4,10 +4,10 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any
 
 import jax
 
+from jinit.common.types import Argument, Model
 from jinit.frameworks.adapters import is_nnx_module
 
 # The usual names for a model's mode, with their values during training.
@@ -20,8 +20,8 @@ _FLAGS = {
 }
 
 
-def in_mode(model: Any, training: bool) -> Any:
-    """A copy of an NNX module in this mode. Any other model takes its mode by keyword."""
+def in_mode(model: Model, training: bool) -> Model:
+    """A copy of an NNX module in this mode. Argument other model takes its mode by keyword."""
     if not is_nnx_module(model):
         return model
     copy = sys.modules["flax.nnx"].clone(model)
@@ -33,10 +33,10 @@ def in_mode(model: Any, training: bool) -> Any:
 
 
 def mode_kwargs(
-    model: Any,
-    given: Mapping[bool, Mapping[str, Any]],
-    identify: Callable[[Mapping[str, Any]], Hashable],
-) -> dict[bool, dict[str, Any]]:
+    model: Model,
+    given: Mapping[bool, Mapping[str, Argument]],
+    identify: Callable[[Mapping[str, Argument]], Hashable],
+) -> dict[bool, dict[str, Argument]]:
     """The keywords for training (True) and evaluation (False), with the user's own on top.
 
     `identify` gives the identity of what the model computes for some keywords.
@@ -47,19 +47,22 @@ def mode_kwargs(
 
     bound = model.keywords if isinstance(model, functools.partial) else {}
     user_set_mode = not _FLAGS.keys().isdisjoint([*given[True], *given[False], *bound])
-    passes_on = any(x.kind is x.VAR_KEYWORD for x in parameters.values())
+    passes_on = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
     if passes_on and not user_set_mode:
         evaluation = _values(flags, training=False) | dict(given[False])
-        flags += [x for x in _FLAGS if x not in flags and _is_read(x, evaluation, identify)]
+        unnamed = [flag for flag in _FLAGS if flag not in flags]
+        flags += [flag for flag in unnamed if _is_read(flag, evaluation, identify)]
     return {mode: _values(flags, mode) | dict(given[mode]) for mode in (True, False)}
 
 
-def _values(flags: list[str], training: bool) -> dict[str, Any]:
+def _values(flags: list[str], training: bool) -> dict[str, Argument]:
     return {flag: _FLAGS[flag] == training for flag in flags}
 
 
 def _is_read(
-    flag: str, others: Mapping[str, Any], identify: Callable[[Mapping[str, Any]], Hashable]
+    flag: str,
+    others: Mapping[str, Argument],
+    identify: Callable[[Mapping[str, Argument]], Hashable],
 ) -> bool:
     """Whether a flag that can only go through `**kwargs` changes what the model computes."""
     try:
@@ -69,6 +72,6 @@ def _is_read(
             f"The model branches on a traced value when it is given {flag}=. If it is jitted, "
             f"add static_argnames={flag!r}."
         ) from error
-    except Exception:  # Nothing takes this flag. Any other fault shows again without it.
+    except Exception:  # Nothing takes this flag. Argument other fault shows again without it.
         return False
     return in_evaluation != identify({**others, **_values([flag], training=True)})

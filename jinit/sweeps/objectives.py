@@ -1,20 +1,20 @@
 """The loss and the test metrics, by default those of a classifier."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import jax
 import numpy as np
 from jax import Array, numpy as jnp
 
+from jinit.common.types import PyTree
 from jinit.sweeps.data import Split
 
-Measure = Callable[[Any, Any], Array]
+Measure = Callable[[PyTree, PyTree], Array]
 """`(outputs, targets) -> values`, which are averaged."""
 
 
 def measures(
-    outputs: Any, train: Split, test: Split, loss: Measure | None, extra: Mapping[str, Measure]
+    outputs: PyTree, train: Split, test: Split, loss: Measure | None, extra: Mapping[str, Measure]
 ) -> dict[str, Measure]:
     """The loss, the accuracy if the targets are classes, and the user's own metrics."""
     if "loss" in extra:
@@ -29,13 +29,17 @@ def measures(
             _check_labels(outputs.shape[-1], train.targets, test.targets)
         found["accuracy"] = accuracy
     elif loss is None:
-        shapes = jax.tree.map(lambda x: f"{x.dtype}{list(x.shape[1:])}", (outputs, train.targets))
+        shapes = jax.tree.map(
+            lambda array: f"{array.dtype}{list(array.shape[1:])}", (outputs, train.targets)
+        )
         raise ValueError(
             f"The default loss needs logits and integer or one-hot labels, but each example gives "
             f"{shapes[0]} and has the target {shapes[1]}. Pass loss=f(outputs, targets)."
         )
     found |= extra
-    if are_classes and not all(_can_count(x.targets, outputs.shape[-1]) for x in (train, test)):
+    if are_classes and not all(
+        _can_count(split.targets, outputs.shape[-1]) for split in (train, test)
+    ):
         return {name: _with_wide_labels(measure) for name, measure in found.items()}
     return found
 
@@ -59,7 +63,7 @@ def _with_wide_labels(measure: Measure) -> Measure:
     return lambda outputs, labels: measure(outputs, labels.astype(jnp.int32))
 
 
-def _are_classes(outputs: Any, targets: Any) -> bool:
+def _are_classes(outputs: PyTree, targets: PyTree) -> bool:
     if not (hasattr(outputs, "shape") and isinstance(targets, np.ndarray)):
         return False
     if outputs.ndim < 2 or outputs.shape[-1] < 2:
@@ -70,7 +74,8 @@ def _are_classes(outputs: Any, targets: Any) -> bool:
 
 
 def _check_labels(classes: int, *labels: np.ndarray) -> None:
-    low, high = min(x.min() for x in labels), max(x.max() for x in labels)
+    low = min(array.min() for array in labels)
+    high = max(array.max() for array in labels)
     if low < 0 or high >= classes:
         raise ValueError(
             f"The labels run from {low} to {high}, but the model has {classes} outputs. "

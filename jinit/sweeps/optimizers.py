@@ -1,11 +1,12 @@
 """What some of optax's optimizers need beyond gradients."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import optax
 from jax import Array, numpy as jnp
+
+from jinit.common.types import PyTree
 
 CONVENTIONS = (
     ("value", "grad", "value_fn"),  # Line searches and plateaus. Most others ignore these.
@@ -16,8 +17,8 @@ CONVENTIONS = (
 
 
 def extra_arguments(
-    names: tuple[str, ...], loss: Array, grads: Any, loss_at: Callable[[Any], Array]
-) -> dict[str, Any]:
+    names: tuple[str, ...], loss: Array, grads: PyTree, loss_at: Callable[[PyTree], Array]
+) -> dict[str, object]:
     extras = {
         "value": loss,
         "grad": grads,
@@ -28,7 +29,7 @@ def extra_arguments(
     return {name: extras[name] for name in names}
 
 
-def evaluation_params(optimizer_state: Any, params: Any) -> Any:
+def evaluation_params(optimizer_state: PyTree, params: PyTree) -> PyTree:
     """The parameters to test. Some optimizers take their gradients at another point."""
     kinds = optax.contrib.ScheduleFreeState, optax.contrib.SAMState
     for state in jax.tree.leaves(optimizer_state, is_leaf=lambda node: isinstance(node, kinds)):
@@ -39,27 +40,29 @@ def evaluation_params(optimizer_state: Any, params: Any) -> Any:
     return params
 
 
-def _averaged(state: Any, params: Any) -> Any:
+def _averaged(state: optax.contrib.ScheduleFreeState, params: PyTree) -> PyTree:
     def average(z: Array, y: Array) -> Array:
         return optax.contrib.schedule_free_eval_params(state._replace(z=z), y)
 
     return _where_unmasked(average, state.z, params)
 
 
-def _unperturbed(state: Any, params: Any) -> Any:
+def _unperturbed(state: optax.contrib.SAMState, params: PyTree) -> PyTree:
     if state.cache is None:  # In opaque mode, the perturbation never leaves the optimizer.
         return params
     is_synced = state.steps_since_sync == 0
     return _where_unmasked(lambda old, now: jnp.where(is_synced, now, old), state.cache, params)
 
 
-def _where_unmasked(combine: Callable[[Array, Array], Array], stored: Any, params: Any) -> Any:
+def _where_unmasked(
+    combine: Callable[[Array, Array], Array], stored: PyTree, params: PyTree
+) -> PyTree:
     """Combine the parameters that an optimizer is in charge of with its own copy of them."""
 
-    def is_masked(node: Any) -> bool:
+    def is_masked(node: object) -> bool:
         return isinstance(node, optax.MaskedNode)
 
-    def choose(own: Any, param: Any) -> Any:
+    def choose(own: PyTree, param: PyTree) -> PyTree:
         return param if is_masked(own) else combine(own, param).astype(param.dtype)
 
     return jax.tree.map(choose, stored, params, is_leaf=is_masked)

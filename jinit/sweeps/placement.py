@@ -1,8 +1,9 @@
 """Decide how runs share the hardware, and turn a function of one run into one of many."""
 
 import dataclasses
+import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias
 
 import jax
@@ -12,9 +13,12 @@ from jax import NamedSharding, P
 from jax.experimental import multihost_utils
 
 from jinit.common.arrays import is_typed_key
+from jinit.common.types import Function, Leaf, PyTree
 from jinit.graph.convolutions import slow_in_loops
 from jinit.graph.program import Program, Value
 
+Device: TypeAlias = Any
+"""One of `jax.devices()`. Its class is private."""
 Strategy: TypeAlias = Literal["auto", "vmap", "scan", "loop"]
 
 
@@ -22,7 +26,7 @@ Strategy: TypeAlias = Literal["auto", "vmap", "scan", "loop"]
 class Placement:
     """A part of the grid is `width` runs on each device. `threads` parts run at a time."""
 
-    devices: Sequence[Any]
+    devices: Sequence[Device]
     width: int
     threads: int
     compiled_loop: bool
@@ -31,37 +35,42 @@ class Placement:
     def part_size(self) -> int:
         return len(self.devices) * self.width
 
-    def spread(self, function: Callable[..., Any], per_run: int) -> Callable[..., Any]:
+    def spread(self, function: Function, per_run: int) -> Function:
         """Map over the leading axis of the first `per_run` arguments, and share the others."""
 
-        def local(own: Any, shared: Any) -> Any:
+        def local(own: PyTree, shared: PyTree) -> PyTree:
             if self.width > 1:
                 return jax.vmap(lambda own: function(*own, *shared))(own)
             # Not a vmap of size one, which would still change the convolutions.
-            result = function(*jax.tree.map(lambda x: x[0], own), *shared)
-            return jax.tree.map(lambda x: x[None], result)
+            result = function(*jax.tree.map(lambda leaf: leaf[0], own), *shared)
+            return jax.tree.map(lambda leaf: leaf[None], result)
 
         if len(self.devices) > 1:
-            specs: dict[str, Any] = {"in_specs": (P("runs"), P()), "out_specs": P("runs")}
-            local = jax.shard_map(local, mesh=self.sharding().mesh, check_vma=False, **specs)
+            local = jax.shard_map(
+                local,
+                mesh=self.sharding().mesh,
+                in_specs=(P("runs"), P()),
+                out_specs=P("runs"),
+                check_vma=False,
+            )
         return lambda *arguments: local(arguments[:per_run], arguments[per_run:])
 
     def sharding(self, *axes: str) -> NamedSharding:
         return NamedSharding(jax.sharding.Mesh(np.array(self.devices), ("runs",)), P(*axes))
 
-    def put(self, tree: Any, *axes: str) -> Any:
+    def put(self, tree: PyTree, *axes: str) -> PyTree:
         """Host arrays, which every process has in full, as arrays on the devices."""
         sharding = self.sharding(*axes)
         if sharding.is_fully_addressable:
             return jax.device_put(tree, sharding)
-        return jax.tree.map(
-            lambda x: jax.make_array_from_callback(
-                np.shape(x), sharding, np.asarray(x).__getitem__
-            ),
-            tree,
-        )
 
-    def get(self, tree: Any) -> Any:
+        def distribute(array: Leaf) -> jax.Array:
+            array = np.asarray(array)
+            return jax.make_array_from_callback(array.shape, sharding, lambda index: array[index])
+
+        return jax.tree.map(distribute, tree)
+
+    def get(self, tree: PyTree) -> PyTree:
         """Arrays on the devices, as host arrays in every process."""
         if self.sharding().is_fully_addressable:
             return jax.tree.map(np.array, tree)
@@ -69,7 +78,11 @@ class Placement:
 
 
 def choose_placement(
-    strategy: Strategy, step: Program, runs: int, devices: Sequence[Any], runs_at_once: int | None
+    strategy: Strategy,
+    step: Program,
+    runs: int,
+    devices: Sequence[Device],
+    runs_at_once: int | None,
 ) -> Placement:
     """The fastest way that is known for this back end and this training step."""
     on_cpu = devices[0].platform == "cpu"
@@ -83,14 +96,16 @@ def choose_placement(
         strategy = "scan"
     if jax.process_count() == 1:
         devices = devices[: min(runs, runs_at_once or runs)]
-    per_device = -(-runs // len(devices))
+    per_device = math.ceil(runs / len(devices))
     room = runs_at_once // len(devices) if runs_at_once else _runs_that_fit(step, devices)
     room = max(1, min(room, per_device))
     if strategy == "vmap":
-        parts = -(-per_device // room)
-        return Placement(devices, -(-per_device // parts), 1, compiled_loop=True)
+        parts = math.ceil(per_device / room)
+        return Placement(
+            devices, width=math.ceil(per_device / parts), threads=1, compiled_loop=True
+        )
     threads = min(room, os.cpu_count() or 1) if on_cpu and len(devices) == 1 else 1
-    return Placement(devices, 1, threads, compiled_loop=strategy == "scan")
+    return Placement(devices, width=1, threads=threads, compiled_loop=strategy == "scan")
 
 
 def _arrays_in(step: Program) -> list[Value]:
@@ -98,7 +113,7 @@ def _arrays_in(step: Program) -> list[Value]:
     return [value for op in step.ops for value in op.outputs if value.dtype is not None]
 
 
-def _runs_that_fit(step: Program, devices: Sequence[Any]) -> int:
+def _runs_that_fit(step: Program, devices: Sequence[Device]) -> int:
     """On one device, if every value of a step were kept at once: a generous bound."""
     needed = sum(value.size * value.dtype.itemsize for value in _arrays_in(step))
     memory = psutil.virtual_memory().total // jax.local_device_count()

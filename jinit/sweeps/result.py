@@ -8,12 +8,13 @@ import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from jinit.common.files import write_new
-from jinit.common.tables import Tabular, table
+from jinit.common.tables import Section, Tabular, table
+from jinit.common.types import Json
 from jinit.sweeps.checkpoints import Checkpoints, Progress
 from jinit.sweeps.description import FILE_NAME, Axes, Description, Grid, fixed_starts
 from jinit.sweeps.folders import Folder, is_url, open_folder
@@ -22,7 +23,8 @@ from jinit.sweeps.intervals import format_interval
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_FORMAT, _VERSION = "jinit.sweep", 1
+_FORMAT = "jinit.sweep"
+_VERSION = 1
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -87,14 +89,14 @@ class SweepResult(Axes, Tabular):
         """For each run, the first evaluated step with this test accuracy, or infinity."""
         return np.where(self.metrics["test_accuracy"] >= accuracy, self.steps, np.inf).min(-1)
 
-    def settings(self) -> Iterator[tuple[tuple[int, ...], dict[str, Any]]]:
+    def settings(self) -> Iterator[tuple[tuple[int, ...], dict[str, Json]]]:
         """The index and the labels of each cell of the grid. A cell holds all seeds."""
         axes = {"init": self.inits, "optimizer": self.optimizers, "rate": self.learning_rates}
         used = {name: labels for name, labels in axes.items() if labels is not None}
         for index in np.ndindex(*map(len, used.values())):
             yield index, {name: used[name][i] for name, i in zip(used, index, strict=True)}
 
-    def sections(self) -> Iterator[Any]:
+    def sections(self) -> Iterator[Section]:
         reached, diverged = self.reached, self.diverged
         rows = [
             labels | self._summary(index, reached[index], diverged[index])
@@ -152,15 +154,20 @@ class SweepResult(Axes, Tabular):
         return cls.gather(description.grid, runs, fixed_starts(description.sketches))
 
     @classmethod
-    def _from_record(cls, record: Mapping[str, Any]) -> "SweepResult":
+    def _from_record(cls, record: Mapping[str, Json]) -> "SweepResult":
         names = ("inits", "optimizers", "learning_rates", "seeds", "steps")
-        axes: dict[str, Any] = {k: None if record[k] is None else tuple(record[k]) for k in names}
+        axes: dict[str, Json] = {}
+        for name in names:
+            axes[name] = None if record[name] is None else tuple(record[name])
         shape = [len(axis) for axis in axes.values() if axis is not None]
         steps_done = record.get("steps_done")
         return cls(
             **axes,
             steps_per_epoch=record["steps_per_epoch"],
-            metrics={k: np.array(v, float).reshape(shape) for k, v in record["metrics"].items()},
+            metrics={
+                name: np.array(curves, float).reshape(shape)
+                for name, curves in record["metrics"].items()
+            },
             target_accuracy=record["target_accuracy"],
             fixed_starts=tuple(record.get("fixed_starts", ())),
             steps_done=None if steps_done is None else np.array(steps_done).reshape(shape[:-1]),
@@ -191,27 +198,35 @@ class SweepResult(Axes, Tabular):
             if self.steps_per_epoch is not None:
                 epochs = steps / self.steps_per_epoch
                 row[f"epochs to {goal}"] = format_interval(epochs, ".2f", missing)
-        row |= {name.replace("_", " "): format_interval(x, ".3g") for name, x in last.items()}
-        return row | {"diverged": f"{diverged.sum()} of {diverged.size}" if diverged.any() else ""}
+        for name, values in last.items():
+            row[name.replace("_", " ")] = format_interval(values, ".3g")
+        row["diverged"] = f"{diverged.sum()} of {diverged.size}" if diverged.any() else ""
+        return row
 
     def _json(self) -> str:
-        metrics = {k: np.where(np.isfinite(v), v, None).tolist() for k, v in self.metrics.items()}  # type: ignore[call-overload]
+        metrics = {}
+        for name, curves in self.metrics.items():  # JSON has no NaN, so it becomes null.
+            metrics[name] = np.ma.masked_invalid(curves).tolist()
         steps_done = None if self.steps_done is None else self.steps_done.tolist()
         fields = vars(self) | {"metrics": metrics, "steps_done": steps_done}
         return json.dumps({"format": _FORMAT, "version": _VERSION, **fields}, allow_nan=False)
 
     def _csv(self) -> str:
         out = io.StringIO()
-        writer, diverged, reached = csv.writer(out), self.diverged, self.reached
-        labels = next(self.settings())[1]
+        writer = csv.writer(out)
+        diverged, reached = self.diverged, self.reached
+        _, labels = next(self.settings())
         writer.writerow([*labels, "seed", "step", "epoch", *self.metrics, "diverged"])
         for index, labels in self.settings():
-            for s, e in np.argwhere(reached[index]):
-                epoch = "" if self.steps_per_epoch is None else self.steps[e] / self.steps_per_epoch
-                where = self.seeds[s], self.steps[e], epoch
-                values = (x[index][s, e] for x in self.metrics.values())
-                cells = (float(x) if np.isfinite(x) else "" for x in values)
-                writer.writerow([*map(_inert, labels.values()), *where, *cells, diverged[index][s]])
+            names = [_inert(label) for label in labels.values()]
+            for run, evaluation in np.argwhere(reached[index]):
+                step = self.steps[evaluation]
+                epoch = "" if self.steps_per_epoch is None else step / self.steps_per_epoch
+                values = [curves[index][run, evaluation] for curves in self.metrics.values()]
+                cells = [float(value) if np.isfinite(value) else "" for value in values]
+                writer.writerow(
+                    [*names, self.seeds[run], step, epoch, *cells, diverged[index][run]]
+                )
         return out.getvalue()
 
 
@@ -220,7 +235,7 @@ def _reached(steps_done: np.ndarray, evaluations: Sequence[int]) -> np.ndarray:
     return steps_done[..., None] >= np.maximum(evaluations, 1)
 
 
-def _inert(label: Any) -> Any:
+def _inert(label: object) -> object:
     """A spreadsheet would run a name that starts like a formula."""
     is_formula = isinstance(label, str) and label.startswith(("=", "+", "-", "@", "\t", "\r"))
     return f"'{label}" if is_formula else label

@@ -14,7 +14,8 @@ from jinit.sweeps.description import FILE_NAME, TRAINING_METRICS, Description, G
 from jinit.sweeps.folders import Folder
 from jinit.sweeps.runner import Run, Runner
 
-_RELATIVE_TOLERANCE, _ABSOLUTE_TOLERANCE = 1e-4, 1e-5
+_RELATIVE_TOLERANCE = 1e-4
+_ABSOLUTE_TOLERANCE = 1e-5
 _FLIPPED_EXAMPLES = 2  # Rounding can tip a near tie between two classes.
 
 
@@ -91,7 +92,9 @@ def _difference(again: Progress, stored: Progress, grid: Grid, examples: int) ->
 
 
 def _states_match(again: list[np.ndarray], stored: list[np.ndarray]) -> bool:
-    if [(x.shape, x.dtype) for x in again] != [(x.shape, x.dtype) for x in stored]:
+    if [(leaf.shape, leaf.dtype) for leaf in again] != [
+        (leaf.shape, leaf.dtype) for leaf in stored
+    ]:
         return False
     return all(_are_close(a, b) for a, b in zip(again, stored, strict=True))
 

@@ -5,19 +5,21 @@ import itertools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
+from jax.stages import Lowered
 
 from jinit.common.arrays import unwrap_key, wrap_keys
+from jinit.common.types import Argument, Function, Leaf, PyTree
 from jinit.graph.convolutions import can_rewrite, slow_in_loops, with_fast_convolutions
 from jinit.graph.flattening import flatten
 from jinit.sweeps.checkpoints import Checkpoints, Progress
 from jinit.sweeps.data import Split, batches
 from jinit.sweeps.description import TRAINING_METRICS
 from jinit.sweeps.evaluation import Evaluation
-from jinit.sweeps.placement import Placement, Strategy, choose_placement
+from jinit.sweeps.placement import Device, Placement, Strategy, choose_placement
 from jinit.sweeps.schedule import LONGEST_STRETCH, Schedule
 from jinit.sweeps.starts import Starts
 from jinit.sweeps.training import State, Trainer, for_each_batch, repeat
@@ -50,10 +52,12 @@ class Runner:
         splits: tuple[Split, Split],
         runs: Sequence[Run],
         strategy: Strategy,
-        devices: Sequence[Any],
+        devices: Sequence[Device],
         runs_at_once: int | None,
     ) -> None:
-        self.trainer, self.schedule, self.runs = trainer, schedule, runs
+        self.trainer = trainer
+        self.schedule = schedule
+        self.runs = runs
         self.examples, self.test_examples = (split.size for split in splits)
         self._stopped = threading.Event()
         self._starts = starts
@@ -68,49 +72,55 @@ class Runner:
         self.placement: Placement = choose_placement(
             strategy, program, len(runs), devices, runs_at_once
         )
-        self._rewrite = devices[0].platform == "cpu" and any(map(can_rewrite, program.ops))
-        self._unroll = devices[0].platform == "cpu" and any(
-            op.loops for op in slow_in_loops(program)
-        )
+        on_cpu = devices[0].platform == "cpu"
+        self._rewrite = on_cpu and any(map(can_rewrite, program.ops))
+        self._unroll = on_cpu and any(op.loops for op in slow_in_loops(program))
         self._splits = splits
 
     def train(
         self,
         saved: dict[int, Progress],
         checkpoints: Checkpoints | None,
-        advance: Callable[..., Any],
+        advance: Callable[[int], object],
     ) -> Iterator[tuple[int, Progress]]:
         """Finish every run, and give its number and what it measured."""
         steps = self.schedule.steps
         done = {run: saved[run.number].step if run.number in saved else 0 for run in self.runs}
         advance(sum(done.values()))
-        yield from ((r.number, saved[r.number]) for r in self.runs if done[r] == steps)
-        waiting = sorted(
-            (run for run in self.runs if done[run] < steps), key=lambda run: -done[run]
-        )
+        for run in self.runs:
+            if done[run] == steps:
+                yield run.number, saved[run.number]
+        waiting = [run for run in self.runs if done[run] < steps]
         if not waiting:
             return
         self._compile()
-        size, threads = self.placement.part_size, self.placement.threads
+        threads = self.placement.threads
         finish = functools.partial(
             self._train, until=steps, checkpoints=checkpoints, advance=advance
         )
-        running: set[futures.Future[Any]] = set()
+        running: set[futures.Future[list[tuple[int, Progress]]]] = set()
         with futures.ThreadPoolExecutor(threads) as pool:
             try:
-                for step, group in itertools.groupby(waiting, done.__getitem__):
-                    while part := list(itertools.islice(group, size)):
-                        if len(running) == threads:
-                            finished, running = futures.wait(running, None, futures.FIRST_COMPLETED)
-                            yield from (pair for future in finished for pair in future.result())
-                        # Here and not in the pool, because JAX's settings belong to a thread.
-                        begun = self._resume(part, saved) if step else self._begin(part)
-                        running.add(pool.submit(finish, begun))
-                yield from (
-                    pair for future in futures.as_completed(running) for pair in future.result()
-                )
+                for part in self._parts(waiting, done):
+                    if len(running) == threads:
+                        finished, running = futures.wait(running, None, futures.FIRST_COMPLETED)
+                        for future in finished:
+                            yield from future.result()
+                    # Here and not in the pool, because JAX's settings belong to a thread.
+                    begun = self._resume(part, saved) if done[part[0]] else self._begin(part)
+                    running.add(pool.submit(finish, begun))
+                for future in futures.as_completed(running):
+                    yield from future.result()
             finally:
                 self._stopped.set()
+
+    def _parts(self, runs: Sequence[Run], done: dict[Run, int]) -> Iterator[list[Run]]:
+        """Runs that can train together because they have come equally far, the furthest first."""
+        size = self.placement.part_size
+        for _, group in itertools.groupby(sorted(runs, key=lambda run: -done[run]), done.get):
+            alike = list(group)
+            for first in range(0, len(alike), size):
+                yield alike[first : first + size]
 
     def train_afresh(self, runs: Sequence[Run], stop: int) -> Iterator[tuple[Run, Progress]]:
         """Train these runs from their start to this step, and save nothing."""
@@ -129,10 +139,14 @@ class Runner:
         self._train_data, self._test_data = placement.put(self._splits)
         own = placement.sharding("runs")
 
-        def per_run(x: Any) -> jax.ShapeDtypeStruct:
-            return jax.ShapeDtypeStruct((placement.part_size, *x.shape), x.dtype, sharding=own)
+        def per_run(leaf: Leaf) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct(
+                (placement.part_size, *leaf.shape), leaf.dtype, sharding=own
+            )
 
-        def lower(function: Any, count: int, *arguments: Any, **options: Any) -> Any:
+        def lower(
+            function: Function, count: int, *arguments: PyTree, **options: Argument
+        ) -> Lowered:
             spread = jax.jit(placement.spread(function, count), out_shardings=own, **options)
             return spread.lower(*jax.tree.map(per_run, arguments[:count]), *arguments[count:])
 
@@ -153,9 +167,9 @@ class Runner:
             else:
                 lowered.append(lower(evaluate, 1, state, self._test_data, firsts[0]))
         with futures.ThreadPoolExecutor() as pool:
-            self._advance, self._start, *self._evaluators = pool.map(lambda x: x.compile(), lowered)
+            self._advance, self._start, *self._evaluators = pool.map(Lowered.compile, lowered)
 
-    def _tuned(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def _tuned(self, function: Function) -> Function:
         if self._unroll:  # Without jit, a model's own scan unrolls, and its convolutions stay fast.
             function = jax.disable_jit()(function)
         return with_fast_convolutions(function) if self._rewrite else function
@@ -164,16 +178,18 @@ class Runner:
         return [*part, *[part[-1]] * (self.placement.part_size - len(part))]
 
     def _begin(self, part: Sequence[Run]) -> _Begun:
-        each = [(self._starts.leaves(r.start, r.seed), r.seed, r.rate) for r in self._padded(part)]
-        leaves, seeds, rates = jax.tree.map(lambda *xs: np.stack(xs), *each)
-        arguments = self.placement.put((leaves, np.int32(seeds), np.int32(rates)), "runs")
+        runs = self._padded(part)
+        leaves = _stacked([self._starts.leaves(run.start, run.seed) for run in runs])
+        seeds = np.array([run.seed for run in runs], np.int32)
+        rates = np.array([run.rate for run in runs], np.int32)
+        arguments = self.placement.put((leaves, seeds, rates), "runs")
         metrics = len(TRAINING_METRICS) + len(self.trainer.measures)
         history = np.full((len(part), len(self.schedule.evaluations), metrics), np.nan)
         return _Begun(part=part, step=0, state=self._start(*arguments), history=history)
 
     def _resume(self, part: Sequence[Run], saved: dict[int, Progress]) -> _Begun:
         each = [saved[run.number].state for run in self._padded(part)]
-        stacked = self.placement.put([np.stack(xs) for xs in zip(*each, strict=True)], "runs")
+        stacked = self.placement.put(_stacked(each), "runs")
         likes, structure = jax.tree.flatten(self._state)
         state = jax.tree.unflatten(structure, wrap_keys(stacked, likes))
         history = np.stack([saved[run.number].history for run in part])
@@ -189,7 +205,7 @@ class Runner:
         *,
         until: int,
         checkpoints: Checkpoints | None,
-        advance: Callable[..., Any],
+        advance: Callable[[int], object],
     ) -> list[tuple[int, Progress]]:
         part, done, state, history = begun
         schedule, numbers = self.schedule, [run.number for run in part]
@@ -205,7 +221,8 @@ class Runner:
                 advance((schedule.steps - stop) * len(part))
                 until = schedule.steps
                 break
-            if (position := positions.get(stop)) is not None:
+            if stop in positions:
+                position = positions[stop]
                 since = stop - (schedule.evaluations[position - 1] if position else 0)
                 training = totals / (since or np.nan)
                 history[:, position] = np.hstack([training, self._test(state)])[: len(part)]
@@ -218,7 +235,10 @@ class Runner:
         if checkpoints:
             checkpoints.save(numbers, until, history, leaves)
         return [
-            (number, Progress(until, history[row], [leaf[row] for leaf in leaves]))
+            (
+                number,
+                Progress(step=until, history=history[row], state=[leaf[row] for leaf in leaves]),
+            )
             for row, number in enumerate(numbers)
         ]
 
@@ -246,5 +266,10 @@ class Runner:
             else:
                 results.extend(evaluate(state, self._test_data, first) for first in firsts)
         shape = self.placement.part_size, -1, len(self.trainer.measures)
-        values = np.concatenate([x.reshape(shape) for x in self.placement.get(results)], axis=1)
+        parts = [result.reshape(shape) for result in self.placement.get(results)]
+        values = np.concatenate(parts, axis=1)
         return self._evaluation.average(values.swapaxes(0, 1).astype(float))
+
+
+def _stacked(leaves_of_runs: Sequence[Sequence[np.ndarray]]) -> list[np.ndarray]:
+    return [np.stack(leaves) for leaves in zip(*leaves_of_runs, strict=True)]

@@ -42,20 +42,27 @@ def make_schedule(
     eval_every: int | Sequence[int] | None,
     checkpoint_every: int | None,
 ) -> Schedule:
-    if (batch_size := as_count("batch_size", batch_size)) > examples:
+    batch_size = as_count("batch_size", batch_size)
+    if batch_size > examples:
         raise ValueError(f"batch_size={batch_size} is more than the {examples} training examples.")
     if epochs is not None and steps is not None:
         raise ValueError("Give epochs or steps, not both.")
     per_epoch = examples // batch_size
     if steps is None:
         steps = per_epoch * as_count("epochs", 1 if epochs is None else epochs)
-    if (steps := as_count("steps", steps)) > _MOST_STEPS:
+    steps = as_count("steps", steps)
+    if steps > _MOST_STEPS:
         raise ValueError(f"A run can have at most {_MOST_STEPS} steps, got {steps}.")
     if eval_every is None or not hasattr(eval_every, "__iter__"):
         interval = per_epoch if eval_every is None else as_count("eval_every", eval_every)
         eval_every = range(interval, steps, interval)
     assert not isinstance(eval_every, int)
-    marks = {as_count("Each step in eval_every", x) if x else 0 for x in eval_every}
-    evaluations = (*sorted(x for x in marks if x < steps), steps)
-    every = per_epoch if checkpoint_every is None else checkpoint_every
-    return Schedule(batch_size, per_epoch, evaluations, as_count("checkpoint_every", every))
+    marks = {as_count("Each step in eval_every", step) if step else 0 for step in eval_every}
+    if checkpoint_every is None:
+        checkpoint_every = per_epoch
+    return Schedule(
+        batch_size=batch_size,
+        steps_per_epoch=per_epoch,
+        evaluations=(*sorted(step for step in marks if step < steps), steps),
+        checkpoint_every=as_count("checkpoint_every", checkpoint_every),
+    )

@@ -8,13 +8,13 @@ import numpy as np
 
 from jinit.common.arrays import is_typed_key
 from jinit.sweeps.description import fixed_starts
-from jinit.sweeps.models import Model
+from jinit.sweeps.models import FlatModel
 
 _BLOCK = 32749  # A prime, so that a leaf's own rows do not line up with it.
 
 
 class Starts:
-    def __init__(self, model: Model, seeds: Sequence[int]) -> None:
+    def __init__(self, model: FlatModel, seeds: Sequence[int]) -> None:
         self._model = model
         self._first_seeds = seeds[:2] if len(seeds) > 1 else ()
         self._last: dict[tuple[str, int], list[np.ndarray]] = {}

@@ -2,24 +2,26 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import optax
 from flax.training.dynamic_scale import DynamicScale
 from jax import Array, lax, numpy as jnp
+from jax.typing import DTypeLike
 
+from jinit.common.types import Function, Leaf, PyTree, Scale
 from jinit.sweeps.data import Split
-from jinit.sweeps.models import Model
+from jinit.sweeps.models import FlatModel
 from jinit.sweeps.objectives import Measure
 from jinit.sweeps.optimizers import CONVENTIONS, evaluation_params, extra_arguments
 
-Optimizer = Callable[[Any], optax.GradientTransformation]
+Optimizer = Callable[[Scale], optax.GradientTransformation]
 
 
 class State(NamedTuple):
     leaves: list[Array]
-    optimizer: Any
+    optimizer: PyTree
     loss_scale: DynamicScale | None
     seed: Array
     rate: Array
@@ -32,12 +34,12 @@ class State(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Trainer:
-    model: Model
+    model: FlatModel
     optimizer: Optimizer
     learning_rates: Sequence[float]
     measures: Mapping[str, Measure]
-    augment: Callable[..., Any] | None = None
-    compute_dtype: Any = None
+    augment: Function | None = None
+    compute_dtype: DTypeLike | None = None
     extras: tuple[str, ...] = CONVENTIONS[0]
     """The keywords for the optimizer's `update`."""
 
@@ -58,21 +60,30 @@ class Trainer:
             "wraps the parameters, as optax.lookahead does, needs a training loop of your own."
         ) from errors[0]
 
-    def start(self, leaves: list[Array], seed: Any, rate: Any) -> State:
+    def start(self, leaves: list[Array], seed: Array, rate: Array) -> State:
         params = self.model.trainable.tree(leaves)
         optimizer = self._at_rate(rate, lambda transformation: transformation.init(params))
         zero, count = jnp.zeros((), jnp.float32), jnp.zeros((), jnp.int32)
         # Gradients underflow in float16 unless the loss is scaled up first.
         scaled = self.compute_dtype is not None and jnp.dtype(self.compute_dtype) == jnp.float16
         scale = DynamicScale(fin_steps=count, scale=zero + 2**12) if scaled else None  # type: ignore[arg-type]
-        return State(leaves, optimizer, scale, seed, rate, count, zero, jnp.zeros(2, jnp.float32))
+        return State(
+            leaves=leaves,
+            optimizer=optimizer,
+            loss_scale=scale,
+            seed=seed,
+            rate=rate,
+            step=count,
+            last_loss=zero,
+            totals=jnp.zeros(2, jnp.float32),
+        )
 
     def step(self, state: State, indices: Array, train: Split) -> State:
         key = jax.random.fold_in(jax.random.fold_in(jax.random.key(state.seed), 1), state.step)
         model_key, augment_key = jax.random.split(key)
         batch = self.augmented(augment_key, train.take(indices))
 
-        def objective(params: Any) -> tuple[Array, list[Array]]:
+        def objective(params: PyTree) -> tuple[Array, list[Array]]:
             leaves = self.model.trainable.merge(params, state.leaves)
             outputs, leaves = self.forward(leaves, model_key, batch.inputs, training=True)
             return jnp.mean(self.measures["loss"](outputs, batch.targets)), leaves
@@ -85,13 +96,21 @@ class Trainer:
         updates, optimizer = self._update(state, grads, loss, lambda p: objective(p)[0])
         new = self.model.trainable.merge(optax.apply_updates(params, updates), leaves), optimizer
         old = state.leaves, state.optimizer
-        new = jax.tree.map(lambda x, like: jnp.asarray(x, like.dtype), new, old)
+        new = jax.tree.map(lambda leaf, like: jnp.asarray(leaf, like.dtype), new, old)
         if scale is not None:
             new = optax.tree.where(finite, new, old)
         loss = loss.astype(jnp.float32)
         change = jnp.where(state.step > 0, jnp.abs(loss - state.last_loss), 0)
         totals = state.totals + jnp.stack([loss, change])
-        return State(new[0], new[1], scale, state.seed, state.rate, state.step + 1, loss, totals)
+        leaves, optimizer = new
+        return state._replace(
+            leaves=leaves,
+            optimizer=optimizer,
+            loss_scale=scale,
+            step=state.step + 1,
+            last_loss=loss,
+            totals=totals,
+        )
 
     def augmented(self, key: Array, batch: Split) -> Split:
         if self.augment is None:
@@ -107,14 +126,14 @@ class Trainer:
         outputs, _ = self.forward(leaves, jax.random.key(0), batch.inputs, training=False)
         return self.measure(outputs, batch.targets)
 
-    def measure(self, outputs: Any, targets: Any) -> Array:
+    def measure(self, outputs: PyTree, targets: PyTree) -> Array:
         values = [jnp.mean(f(outputs, targets), dtype=float) for f in self.measures.values()]
         return jnp.stack(values)
 
-    def trial_update(self, leaves: list[Array]) -> Any:
+    def trial_update(self, leaves: list[Array]) -> PyTree:
         """All that the optimizer does, with a stand-in for the model and the loss."""
 
-        def loss_at(params: Any) -> Array:
+        def loss_at(params: PyTree) -> Array:
             return optax.tree.norm(params, squared=True).astype(jnp.float32)
 
         state = self.start(leaves, jnp.int32(0), jnp.int32(0))
@@ -125,8 +144,8 @@ class Trainer:
         return params, optimizer
 
     def forward(
-        self, leaves: list[Array], key: Array, inputs: Any, training: bool
-    ) -> tuple[Any, list[Array]]:
+        self, leaves: list[Array], key: Array, inputs: PyTree, training: bool
+    ) -> tuple[PyTree, list[Array]]:
         if self.compute_dtype is None:
             return self.model.apply(leaves, key, inputs, training)
         params, inputs = _cast((self.model.trainable.tree(leaves), inputs), self.compute_dtype)
@@ -135,7 +154,9 @@ class Trainer:
         )
         return _cast(outputs, jnp.float32), leaves
 
-    def _update(self, state: State, grads: Any, loss: Array, loss_at: Callable[[Any], Any]) -> Any:
+    def _update(
+        self, state: State, grads: PyTree, loss: Array, loss_at: Callable[[PyTree], PyTree]
+    ) -> PyTree:
         """The optimizer's updates and its new state."""
         params = self.model.trainable.tree(state.leaves)
         grads = jax.tree.map(jnp.conj, grads)
@@ -144,8 +165,10 @@ class Trainer:
             state.rate, lambda t: t.update(grads, state.optimizer, params, **extras)
         )
 
-    def _at_rate(self, index: Array, use: Callable[[Any], Any]) -> Any:
-        def at(rate: Any) -> Any:
+    def _at_rate(
+        self, index: Array, use: Callable[[optax.GradientTransformationExtraArgs], PyTree]
+    ) -> PyTree:
+        def at(rate: Scale) -> PyTree:
             return use(optax.with_extra_args_support(self.optimizer(rate)))
 
         try:
@@ -155,7 +178,7 @@ class Trainer:
 
 
 def repeat(
-    step: Callable[..., State], state: State, indices: Array, data: Split, count: Any
+    step: Callable[..., State], state: State, indices: Array, data: Split, count: Array
 ) -> State:
     """The first `count` steps. It is traced, so stretches of any length share one program."""
     return lax.fori_loop(0, count, lambda i, state: step(state, indices[i], data), state)
@@ -167,9 +190,9 @@ def for_each_batch(
     return lax.map(lambda first: evaluate(state, test, first), firsts)
 
 
-def _cast(tree: Any, dtype: Any) -> Any:
-    def cast(x: Any) -> Any:
-        is_float = hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jnp.floating)
-        return x.astype(dtype) if is_float else x
+def _cast(tree: PyTree, dtype: DTypeLike) -> PyTree:
+    def cast(leaf: Leaf) -> Leaf:
+        is_float = hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.floating)
+        return leaf.astype(dtype) if is_float else leaf
 
     return jax.tree.map(cast, tree)

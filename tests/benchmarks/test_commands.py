@@ -12,6 +12,8 @@ import jinit
 from benchmarks.__main__ import COMMANDS, main
 from benchmarks.speed.report import _compare
 from benchmarks.speed.timing import Timing
+from benchmarks.survey.haiku_models import nets
+from benchmarks.survey.report import find_mistakes
 
 
 class Output:
@@ -144,3 +146,17 @@ def test_a_ratio_is_the_peers_time_over_ours():
 def test_missing_data_ends_in_a_message(tmp_path):
     with pytest.raises(SystemExit, match="has no train-images"):
         main(["mlp", "--dataset", "mnist", "--data-dir", str(tmp_path)])
+
+
+def test_survey(tmp_path):
+    main(["survey", "--sources", "haiku", "--out", str(tmp_path)])
+    rows = {row["model"]: row for row in Output(tmp_path / "survey-1").table(0)}
+    # Twenty convolutions, each with a norm's scale and bias, and the head with its bias.
+    assert rows["ResNet18"]["used weights placed"] == "62 of 62"
+    assert rows["ResNet18"]["branches"] == "8 of 8"
+
+
+def test_the_survey_notices_a_misread_model():
+    subject = nets()["MLP"]()
+    net = subject.trace().override("linear_1", fan_in=3, closes_residual=True)
+    assert len(list(find_mistakes(subject, net))) == 2

@@ -57,7 +57,7 @@ def test_reading_and_writing():
 
 def test_a_broadcast_adds_no_entries():
     view = view_of(lambda x: jnp.broadcast_to(x[:, None, 0], (4, 5, 2)))
-    assert (view.shape, view.size, view.varying_axes) == ((4, 5, 2), 8, [0, 2])
+    assert (view.shape, view.size, view.varying_axes) == ((4, 5, 2), 8, (0, 2))
 
 
 def test_a_region_is_the_same_in_any_arrangement():

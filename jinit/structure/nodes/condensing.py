@@ -105,7 +105,7 @@ class _Builder:
             value=value,
             factor=edge.factor * step.factor,
             offset=edge.offset * step.factor + step.offset,
-            path=(*edge.path, Move(value.producer, edge.value, value)),
+            moves=(*edge.moves, Move(value.producer, edge.value, value)),
         )
 
     def _norm(self, value: Value) -> Edge:
@@ -184,7 +184,7 @@ class _Builder:
             gate = inputs.pop(1 if inputs[1].node.is_gate else 0)
             controls = [gate, *controls]
 
-        leaves = {leaf for weight in step.weights for leaf in self._leaves_of(weight)}
+        leaves = {leaf for weight in step.weights for leaf in self._signals.leaves_of(weight)}
         function = step.activation and (step.activation, step.activation.slope)
         is_unique = kind in ("input", "unknown")
         detail = value if is_unique else (frozenset(leaves), function, _spelling(step))
@@ -197,10 +197,6 @@ class _Builder:
             if kind == "unknown":
                 self.unknown.append(Unknown(node, step.problem, tuple(sorted(leaves))))
         return Edge(node, value)
-
-    def _leaves_of(self, weight: Value) -> set[int]:
-        positions = self._signals.positions
-        return {positions[weight]} if weight in positions else self._signals.leaves_of(weight)
 
 
 def _regions(uses: Sequence[Use]) -> Hashable:

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Iterable, Iterator
 from typing import Literal, NamedTuple, TypeAlias
 
-from jinit.graph.axes import Path
+from jinit.graph.axes import Moves
 from jinit.graph.program import Loop, Op, Value
 from jinit.initializers.activations import Activation
 from jinit.structure.patterns.statistics import NormKind
@@ -42,13 +42,13 @@ _CARRYING = frozenset(
 
 
 class Edge(NamedTuple):
-    """`value` is `offset + factor ×` the node's output, with its entries moved along `path`."""
+    """`value` is `offset + factor ×` the node's output, with its entries moved along `moves`."""
 
     node: "Node"
     value: Value
     factor: float = 1.0
     offset: float = 0.0
-    path: Path = ()
+    moves: Moves = ()
 
 
 @dataclasses.dataclass(eq=False, slots=True, kw_only=True)

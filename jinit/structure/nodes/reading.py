@@ -10,7 +10,7 @@ from jinit.structure.nodes.condensing import WeightRead, condense
 from jinit.structure.nodes.graph import Graph, Node, Unknown
 from jinit.structure.nodes.steps import Explainer
 from jinit.structure.patterns.applications import Recognizer
-from jinit.structure.patterns.norms import State, find_norms
+from jinit.structure.patterns.norms import StateKind, find_norms
 from jinit.structure.patterns.pointwise import Regions
 from jinit.structure.patterns.uses import Use, find_uses, whole_leaf
 from jinit.structure.weights.forms import PLAIN, Form
@@ -27,7 +27,7 @@ class Reading:
     uses: dict[Use, Node | None]
     """Each with its node. For a table, a slope or a loose bias, that is the node that reads it."""
     trainable: list[int]
-    state: dict[int, State]
+    state: dict[int, StateKind]
     unplaced: dict[int, str]
     """The trainable leaves that no layer has, and why."""
 
@@ -44,7 +44,7 @@ def read_model(program: Program, trainable: Collection[int]) -> Reading:
     steps = Explainer(recognizer, find_uses(program, recognizer)).explain_all(outputs)
     graph, weight_reads = condense(program, steps, recognizer)
 
-    estimates: dict[int, State] = dict.fromkeys(reader.estimates, "estimate")
+    estimates: dict[int, StateKind] = dict.fromkeys(reader.estimates, "estimate")
     state = norms.state | estimates
     reasons: dict[int, str] = {}
     for unknown in graph.unknown:
@@ -53,7 +53,8 @@ def read_model(program: Program, trainable: Collection[int]) -> Reading:
     for node in graph.nodes + graph.adapters:
         uses |= dict.fromkeys(node.uses, node)
     taken = _leaves_in(uses) | state.keys() | reasons.keys()
-    uses |= _extras(program, weight_reads, recognizer, taken)
+    if not taken.issuperset(trainable):
+        uses |= _extras(program, weight_reads, recognizer, taken)
 
     weights = sorted(set(trainable) - state.keys())
     unplaced = {}
@@ -81,10 +82,8 @@ def _extras(
     found: dict[Use, Node | None] = {}
 
     def add(weight: Value, read: WeightRead | None) -> None:
-        stored = origin(weight)
-        is_leaf = stored in signals.positions
-        leaves = {signals.positions[stored]} if is_leaf else signals.leaves_of(weight)
-        for position in sorted(leaves - taken):
+        for position in sorted(signals.leaves_of(weight) - taken):
+            is_leaf = origin(weight) in signals.positions
             taken.add(position)
             leaf = program.leaves[position]
             form = PLAIN if is_leaf else _form_of(weight, position, recognizer)

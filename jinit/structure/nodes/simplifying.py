@@ -82,6 +82,6 @@ def _has_one_term(node: Node) -> bool:
 def _past_single_terms(edge: Edge) -> Edge:
     while _has_one_term(edge.node):
         (term,) = edge.node.inputs
-        factor, path = edge.factor * term.factor, term.path + edge.path
-        edge = edge._replace(node=term.node, factor=factor, path=path)
+        factor, moves = edge.factor * term.factor, term.moves + edge.moves
+        edge = edge._replace(node=term.node, factor=factor, moves=moves)
     return edge

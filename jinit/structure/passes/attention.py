@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Container, Iterator
 from typing import NamedTuple
 
-from jinit.graph.axes import Move, Path, axis_before
+from jinit.graph.axes import Move, Moves, axis_before
 from jinit.graph.program import Value
 from jinit.graph.replay import can_tap
 from jinit.structure.nodes.graph import Edge, Graph, Node, behind, upstream
@@ -129,7 +129,7 @@ def _scores(softmax: Node) -> Scores | None:
     """Replay cannot reach into a softmax that has a custom derivative, but to just before it."""
     assert softmax.op is not None
     edge, axis = softmax.inputs[0], softmax_axis(softmax.op)
-    values = [edge.value, *(move.operand for move in reversed(edge.path))]
+    values = [edge.value, *(move.operand for move in reversed(edge.moves))]
     if edge.node.kind == "gate":  # The softmax's own mask.
         values.append(edge.node.inputs[0].value)
     for value in values:
@@ -151,7 +151,7 @@ def _scores_product(softmax: Node) -> _ScoresProduct | None:
         if node in passed or op is None:
             continue
         passed.append(node)
-        axis = _axis_at_start(edge.path, axis_in_edge)
+        axis = _axis_at_start(edge.moves, axis_in_edge)
         if node.kind == "product" and op.name == "dot_general" and axis is not None:
             product = product or _query_and_key(node, axis, passed)
         elif node.kind == "activation":
@@ -174,8 +174,8 @@ def _query_and_key(product: Node, axis: int, passed: list[Node]) -> _ScoresProdu
     return _ScoresProduct(query=left, key=right, head_size=head_size, passed=passed)
 
 
-def _axis_at_start(path: Path, axis: int | None) -> int | None:
-    for move in reversed(path):
+def _axis_at_start(moves: Moves, axis: int | None) -> int | None:
+    for move in reversed(moves):
         if axis is not None:
             axis = axis_before(move, axis)
     return axis

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from jinit.graph.axes import Move, Path, axis_holding, stride_after, stride_of
+from jinit.graph.axes import Move, Moves, axis_holding, stride_after, stride_of
 from jinit.structure.nodes.graph import Edge, Node
 
 
@@ -22,27 +22,27 @@ def find_sources(node: Node) -> Sources:
     """Through at most one activation, and any norms, gates and pooling."""
     if not node.inputs:
         return Sources(None)
-    start, path, activations = _walk_back(node.inputs[0], path=(), activations=0)
+    start, moves, activations = _walk_back(node.inputs[0], moves=(), activations=0)
     if start.kind != "loop":
-        return Sources(_source(node, start, path, activations))
-    found = [_source(node, *_walk_back(edge, path, activations)) for edge in start.inputs]
+        return Sources(_source(node, start, moves, activations))
+    found = [_source(node, *_walk_back(edge, moves, activations)) for edge in start.inputs]
     return Sources(first=found[0] if len(found) == 2 else None, later=found[-1])
 
 
-def _walk_back(edge: Edge, path: Path, activations: int) -> tuple[Node, Path, int]:
+def _walk_back(edge: Edge, moves: Moves, activations: int) -> tuple[Node, Moves, int]:
     while True:
-        node, path = edge.node, edge.path + path
+        node, moves = edge.node, edge.moves + moves
         passes = node.carried and node.kind not in ("join", "attention", "loop")
         if not (passes or node.kind == "activation") or node.op is None:
-            return node, path, activations
+            return node, moves, activations
         edge = node.inputs[0]
         if node.kind == "activation":
             activations += 1
         else:
-            path = (Move(node.op, edge.value, node.output), *path)
+            moves = (Move(node.op, edge.value, node.output), *moves)
 
 
-def _source(reader: Node, start: Node, path: Path, activations: int) -> Source | None:
+def _source(reader: Node, start: Node, moves: Moves, activations: int) -> Source | None:
     input_axis = reader.uses[0].site.input_axis
     if start.kind != "linear" or activations > 1 or input_axis is None or len(start.uses) > 1:
         return None
@@ -50,7 +50,7 @@ def _source(reader: Node, start: Node, path: Path, activations: int) -> Source |
     if use.block is not None or use.stride_of_units is None:
         return None
     units, stride = use.site.grouping.units, use.stride_of_units
-    for move in path:
+    for move in moves:
         later = stride_after(move, units, stride)
         if later is None:
             return None

@@ -1,6 +1,7 @@
 """Recognize the ops that apply a weight to a signal, and what each axis means there."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 
@@ -17,6 +18,8 @@ from jinit.structure.weights.lookups import picked_axes
 from jinit.structure.weights.reader import WeightReader
 from jinit.structure.weights.signals import Signals
 from jinit.structure.weights.terms import Weight
+
+_APPLYING = (Effect.CONTRACT, Effect.POINTWISE, Effect.LOOKUP)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -50,18 +53,23 @@ class Application:
 
     def result_layout(self) -> tuple[Grouping, View]:
         """The result's entries by what they stand for, and the result as a view of that."""
-        shape = self.op.output.shape
-        own = (*self.expert_axes, *self.unit_axes)
-        rows = [axis for axis in range(len(shape)) if axis not in own]
-        order = [*rows, *own]
-        ordered = View.of([shape[axis] for axis in order])
-        layout = ordered.with_axes(ordered.axes[order.index(axis)] for axis in range(len(shape)))
-        grouping = Grouping(
-            rows=math.prod(shape[axis] for axis in rows),
-            experts=math.prod(shape[axis] for axis in self.expert_axes),
-            units=math.prod(shape[axis] for axis in self.unit_axes),
-        )
-        return grouping, layout
+        return _layout(self.op.output.shape, tuple(self.expert_axes), tuple(self.unit_axes))
+
+
+@functools.lru_cache(maxsize=1024)
+def _layout(
+    shape: tuple[int, ...], experts: tuple[int, ...], units: tuple[int, ...]
+) -> tuple[Grouping, View]:
+    rows = [axis for axis in range(len(shape)) if axis not in experts + units]
+    order = [*rows, *experts, *units]
+    ordered = View.of([shape[axis] for axis in order])
+    layout = ordered.with_axes(ordered.axes[order.index(axis)] for axis in range(len(shape)))
+    grouping = Grouping(
+        rows=math.prod(shape[axis] for axis in rows),
+        experts=math.prod(shape[axis] for axis in experts),
+        units=math.prod(shape[axis] for axis in units),
+    )
+    return grouping, layout
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,7 +80,9 @@ class Recognizer:
     reader: WeightReader
 
     def application(self, op: Op) -> Application | None:
-        if op.output not in self.signals or not op.output.size or op in self.norms.inner:
+        if op.effect not in _APPLYING or op.output not in self.signals:
+            return None
+        if not op.output.size or op in self.norms.inner:
             return None
         if op in self.signals.embeddings:
             return self._embedding(op)

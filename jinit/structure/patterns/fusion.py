@@ -15,20 +15,18 @@ from jinit.structure.patterns.routes import route
 _MOST_ROTATION_OPS = 24
 
 
-class Blocks(NamedTuple):
+class Cut(NamedTuple):
     pieces: dict[Columns, list[Value]]
     """The units of each block, and the values that hold them."""
     factor: float = 1.0
     """By which those values differ from the product."""
 
 
-def find_blocks(
-    application: Application, recognizer: Recognizer, products: Container[Op]
-) -> Blocks:
+def find_cut(application: Application, recognizer: Recognizer, products: Container[Op]) -> Cut:
     """How a layer's result is cut up. An LSTM adds several `products` before it cuts them."""
     value, factor = application.op.output, 1.0
     grouping, layout = application.result_layout()
-    whole = Blocks({Columns.every(grouping.units): [value]})
+    whole = Cut({Columns.every(grouping.units): [value]})
     for stop in route(value, layout, recognizer):
         signals = recognizer.signals.among([stop.addend] if stop.addend else [])
         if not all(_is_sum_of(addend, products, recognizer) for addend in signals):
@@ -51,7 +49,7 @@ def find_blocks(
     covered = sum((stop - start) * (grouping.units // period) for period, start, stop in pieces)
     if covered != grouping.units or len(pieces) == 1:
         return whole
-    return Blocks(pieces=dict(sorted(pieces.items())), factor=factor)
+    return Cut(pieces=dict(sorted(pieces.items())), factor=factor)
 
 
 def _is_sum_of(
@@ -71,7 +69,7 @@ def _is_sum_of(
 def _units_in(view: View, units: int) -> np.ndarray:
     """Which units a slice of the result holds. Their index is the position modulo `units`."""
     held = np.array([view.offset % units])
-    for size, stride in view.runs:
+    for size, stride in view.spans:
         if stride % units:
             held = np.unique((held[:, None] + np.arange(min(size, units)) * stride) % units)
     return held

@@ -17,7 +17,7 @@ from jinit.graph.program import Op, Program, Value, constant_factor, origin, uns
 from jinit.structure.patterns.statistics import NormKind, Variance, read_variance
 from jinit.structure.weights.signals import Signals
 
-State: TypeAlias = Literal["running mean", "running variance", "estimate"]
+StateKind: TypeAlias = Literal["running mean", "running variance", "estimate"]
 
 _EXPONENTS = {"sqrt": 0.5, "rsqrt": -0.5}
 
@@ -46,7 +46,7 @@ class Norms:
     by_op: dict[Op, Norm] = dataclasses.field(default_factory=dict)
     inner: dict[Op, Value] = dataclasses.field(default_factory=dict)
     """The other ops of each norm, with the signal that each hands on."""
-    state: dict[int, State] = dataclasses.field(default_factory=dict)
+    state: dict[int, StateKind] = dataclasses.field(default_factory=dict)
     """The leaves that are statistics, though they lie among the parameters."""
     updates: set[Value] = dataclasses.field(default_factory=set)
     """The program's outputs that are new values for those."""
@@ -192,14 +192,14 @@ class _Finder:
                     self._mark(leaf, state)
                     self.norms.updates.add(output)
 
-    def _statistic(self, value: Value) -> State | None:
+    def _statistic(self, value: Value) -> StateKind | None:
         if value not in self.signals:
             return None
         if read_variance(value, self.signals):
             return "running variance"
         return "running mean" if unscaled(value).made_by == "reduce_sum" else None
 
-    def _mark(self, value: Value, state: State) -> None:
+    def _mark(self, value: Value, state: StateKind) -> None:
         if self.signals.is_weight(value):
             self.norms.state |= dict.fromkeys(self.signals.leaves_of(value), state)
 

@@ -1,6 +1,5 @@
 """Follow a layer's result for as long as it stays that result, to find its bias."""
 
-import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -28,8 +27,7 @@ class Stop(NamedTuple):
     """The product of the known factors so far."""
 
 
-@dataclasses.dataclass(frozen=True)
-class Result:
+class Result(NamedTuple):
     output: Value
     layout: View
     grouping: Grouping
@@ -60,8 +58,11 @@ def route(value: Value, layout: View, recognizer: Recognizer) -> Iterator[Stop]:
                 return
         elif op.name in SUMS:
             addend = op.other(value) if len(op.variables) == 2 else None
-        elif constant_factor(op, value) is not None:
-            factor *= constant_factor(op, value) or 0.0
+        elif len(op.variables) == 1:
+            own = constant_factor(op, value)
+            if own is None:
+                return
+            factor *= own
         elif not _only_rescales(op, value, recognizer):
             return
         yield Stop(op=op, addend=addend, layout=layout, factor=factor)
@@ -88,35 +89,34 @@ def find_results(
 def _result(application: Application, recognizer: Recognizer, taken: set[Op | None]) -> Result:
     product = application.op.output
     grouping, layout = application.result_layout()
-    alone = Result(output=unsealed(product), layout=layout, grouping=grouping)
+    unbiased = Result(output=unsealed(product), layout=layout, grouping=grouping)
     if application.kind == "embedding":
-        return alone
+        return unbiased
     norm = recognizer.norms.by_op.get(application.op)
     if norm and norm.bias and norm.bias_op:
         bias = recognizer.reader.read(norm.bias)
-        return dataclasses.replace(
-            alone, output=norm.bias_op.output, bias=bias, bias_op=norm.bias_op
-        )
+        return unbiased._replace(output=norm.bias_op.output, bias=bias, bias_op=norm.bias_op)
 
-    is_alone = True
+    is_alone = True  # Until something else has been added, the sum is this layer's own output.
     for stop in route(product, layout, recognizer):
         is_alone = is_alone and stop.op.name != "slice_in"
         if stop.addend is None:
             continue
+        if stop.op in recognizer.norms.inner:
+            break
         bias = None if stop.op in taken else recognizer.reader.read(stop.addend)
-        if bias and stop.op not in recognizer.norms.inner and _is_bias(bias, stop.layout, grouping):
+        if bias and _is_bias(bias, stop.layout, grouping):
             if stop.op.name == "sub" and stop.addend is stop.op.inputs[1]:
                 bias = bias.with_form(lambda form: form.times(-1))
-            result = dataclasses.replace(alone, bias=bias, bias_op=stop.op)
-            if is_alone:
-                return dataclasses.replace(
-                    result, output=unsealed(stop.op.output), layout=stop.layout
-                )
-            return result
-        if application.kind not in KERNELS or stop.op in recognizer.norms.inner:
+            output = unsealed(stop.op.output) if is_alone else unbiased.output
+            layout = stop.layout if is_alone else layout
+            return Result(
+                output=output, layout=layout, grouping=grouping, bias=bias, bias_op=stop.op
+            )
+        if application.kind not in KERNELS:
             break
         is_alone = False
-    return alone
+    return unbiased
 
 
 def _only_rescales(op: Op, value: Value, recognizer: Recognizer) -> bool:
@@ -137,6 +137,6 @@ def _is_bias(weight: Weight, layout: View, grouping: Grouping) -> bool:
         return False
     units = grouping.experts * grouping.units
     for own, axis in zip(weight.terms[0].view.axes, layout.axes, strict=False):
-        if distinct(own) and all(run.stride >= units for run in axis):
+        if distinct(own) and all(span.stride >= units for span in axis):
             return False
     return not weight.terms[0].low_rank

@@ -6,12 +6,13 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from jinit.graph.axes import stride_of
+from jinit.graph.primitives import Effect
 from jinit.graph.program import Op, Program, Value
 from jinit.graph.views import NotAView, View, extent
 from jinit.structure.kinds import KERNELS, AdapterSide, Kind
 from jinit.structure.parts import Columns, Part
 from jinit.structure.patterns.applications import Application, Recognizer
-from jinit.structure.patterns.fusion import Blocks, find_blocks
+from jinit.structure.patterns.fusion import Cut, find_cut
 from jinit.structure.patterns.routes import Result, find_results
 from jinit.structure.patterns.statistics import NormKind
 from jinit.structure.sites import Site
@@ -71,23 +72,28 @@ class _Share(NamedTuple):
 
 
 def find_uses(program: Program, recognizer: Recognizer) -> FoundBlocks:
-    recognized = (recognizer.application(op) for op in program.ops if op.outputs)
+    recognized = map(recognizer.application, program.ops)
     applications = [application for application in recognized if application]
     results = find_results(applications, recognizer)
     products = {application.op for application in applications if application.kind in KERNELS}
+    has_slices = any(
+        op.effect is Effect.SLICE and op.output in recognizer.signals for op in program.ops
+    )
     found = FoundBlocks(by_application=[], bias_ops={})
     for application in applications:
         result = results[application]
-        cuts = [Blocks({Columns.every(result.grouping.units): [application.op.output]})]
-        if application.op in products and application.groups == 1:
-            cuts.insert(0, find_blocks(application, recognizer, products))
+        cuts = [Cut({Columns.every(result.grouping.units): [application.op.output]})]
+        if has_slices and application.op in products and application.groups == 1:
+            cuts.insert(0, find_cut(application, recognizer, products))
         for cut in cuts:
             try:
                 found.by_application.append(_blocks(application, result, cut))
             except NotAView:  # If the whole fails too, the op becomes an unknown node.
                 continue
             if result.bias_op and result.bias:
-                signal = min(recognizer.signals.among(result.bias_op.inputs), key=_smaller_last)
+                signal = max(
+                    recognizer.signals.among(result.bias_op.inputs), key=lambda each: each.size
+                )
                 found.bias_ops[result.bias_op] = result.bias_op.other(signal)
             break
     return found
@@ -107,11 +113,7 @@ def whole_leaf(kind: Kind, position: int, leaf: Value, form: Form) -> Use:
     )
 
 
-def _smaller_last(value: Value) -> int:
-    return -value.size
-
-
-def _blocks(application: Application, result: Result, cut: Blocks) -> list[Block]:
+def _blocks(application: Application, result: Result, cut: Cut) -> list[Block]:
     shares = list(_shares(application, result.grouping.units, cut))
     uses: dict[Columns, list[Use]] = {columns: [] for columns in cut.pieces}
     for position, share in enumerate(shares):
@@ -121,7 +123,7 @@ def _blocks(application: Application, result: Result, cut: Blocks) -> list[Block
             raise NotAView
         site = _site(application, result, share, end=cut.pieces[block][0])
         bias = _bias(result.bias, share.columns, result.grouping.units, position, len(shares))
-        uses[block].append(_use(application, share, site, bias))
+        uses[block].append(_use(application, share, site, bias, result))
 
     weight, first = application.weight, next(iter(cut.pieces))
     whole = Columns.every(result.grouping.units)
@@ -136,7 +138,7 @@ def _blocks(application: Application, result: Result, cut: Blocks) -> list[Block
     ]
 
 
-def _shares(application: Application, units: int, cut: Blocks) -> Iterator[_Share]:
+def _shares(application: Application, units: int, cut: Cut) -> Iterator[_Share]:
     weight = application.weight
     terms = [_in_loop_order(term, application) for term in weight.terms if not term.low_rank]
     if weight.axis in application.outputs[:1]:  # One leaf for each gate, joined for one product.
@@ -156,12 +158,14 @@ def _shares(application: Application, units: int, cut: Blocks) -> Iterator[_Shar
 
 def _in_loop_order(term: Term, application: Application) -> Term:
     """With its slices in the order in which they run: loops, then experts, then picked ones."""
+    if not (term.slicings or application.experts or application.picked):
+        return term
     term = rejoin_shards(term, [*application.inputs, *application.outputs])
     loops = application.op.loops
     looped = [each for loop in loops for each in term.slicings if each.loop is loop]
     experts = [Slicing(term.merged([axis])) for axis in (*application.experts, *application.picked)]
     others = [each for each in term.slicings if each.loop not in loops]
-    return dataclasses.replace(term, slicings=(*looped, *experts, *others))
+    return term._replace(slicings=(*looped, *experts, *others))
 
 
 def _kernel_view(application: Application, term: Term) -> View:
@@ -187,7 +191,9 @@ def _site(application: Application, result: Result, share: _Share, end: Value) -
     )
 
 
-def _use(application: Application, share: _Share, site: Site, bias: Term | None) -> Use:
+def _use(
+    application: Application, share: _Share, site: Site, bias: Part | None, result: Result
+) -> Use:
     form = share.term.form
     if form.is_quantized and not form.normalization:
         form = dataclasses.replace(form, factor=1.0, offset=0.0)
@@ -198,8 +204,8 @@ def _use(application: Application, share: _Share, site: Site, bias: Term | None)
         form=form,
         fan_in=fan_in,
         fan_out=fan_out,
-        bias_part=Part(bias.leaf, bias.view) if bias else None,
-        bias_factor=bias.form.factor if bias else 1.0,
+        bias_part=bias,
+        bias_factor=result.bias.terms[0].form.factor if result.bias else 1.0,
         block=share.block,
         stack=_stack(share.term),
         groups=application.groups,
@@ -241,8 +247,8 @@ def _ratio(count: int, divisor: int) -> float:
     return count / divisor if count % divisor else count // divisor
 
 
-def _bias(bias: Weight | None, columns: Columns, units: int, position: int, of: int) -> Term | None:
-    """The bias of these columns, with a view of shape `(slices, outputs)`."""
+def _bias(bias: Weight | None, columns: Columns, units: int, position: int, of: int) -> Part | None:
+    """The bias of these columns, as `(slices, outputs)`."""
     if bias is None or len(bias.terms) not in (1, of):
         return None
     term = bias.terms[position if len(bias.terms) > 1 else 0]
@@ -250,7 +256,7 @@ def _bias(bias: Weight | None, columns: Columns, units: int, position: int, of: 
     if len(bias.terms) == 1 and view.shape[-1] % units == 0:
         view = columns.of(view.reshape((view.size // units, units)))
     view.box()
-    return dataclasses.replace(term, view=view)
+    return Part(term.leaf, view)
 
 
 def _low_rank_uses(application: Application, term: Term, site: Site) -> list[Use]:
@@ -258,7 +264,7 @@ def _low_rank_uses(application: Application, term: Term, site: Site) -> list[Use
     assert term.low_rank is not None
     down, up = term.low_rank
     second_outer = up.view.shape[1]
-    if any(run.stride >= second_outer for run in term.merged(application.outputs)):
+    if any(span.stride >= second_outer for span in term.merged(application.outputs)):
         down, up = up, down
     slices, outer, inner = up.view.axes
     up = Part(up.leaf, up.view.with_axes((slices, inner, outer)))

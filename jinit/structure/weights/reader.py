@@ -170,8 +170,8 @@ class WeightReader:
         if any(own not in (1, whole) for own, whole in sizes):
             return weight
         gain.part.view.box()
-        term = dataclasses.replace(term, form=dataclasses.replace(term.form, gain=gain))
-        return dataclasses.replace(weight, terms=(term,))
+        term = term._replace(form=dataclasses.replace(term.form, gain=gain))
+        return weight._replace(terms=(term,))
 
     def _sum(self, op: Op) -> Weight:
         main = self._main_operand(op)
@@ -196,7 +196,7 @@ class WeightReader:
         if self._is_low_rank(main):  # Beside a frozen base.
             main, other, weight = other, main, self._broadcast(other, op)
         if self._is_low_rank(other) and weight.axis is None:
-            return dataclasses.replace(weight, adapters=weight.adapters + self._need(other).terms)
+            return weight._replace(adapters=weight.adapters + self._need(other).terms)
         return weight  # What else is added, such as learned noise, keeps the model's start.
 
     def _clipped(self, op: Op) -> Weight:

@@ -53,12 +53,16 @@ class Signals:
 
     def leaves_of(self, weight: Value) -> set[int]:
         """The trainable leaves from which a weight is computed."""
+        if weight in self._trainable:
+            return {self.positions[weight]}
         sources = ancestors([weight], within=self.is_weight)
         leaves = [value for value in sources if value is weight or value not in self._values]
         return {self.positions[leaf] for leaf in leaves if leaf in self._trainable}
 
     def selectors_of(self, weight: Value) -> list[Value]:
         """The signals that pick which slices of a weight are used."""
+        if weight not in self._from_inputs:
+            return []
         found = self.among(ancestors([weight], within=self.is_weight))
         return sorted(found, key=lambda value: value.index)
 

@@ -2,18 +2,18 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from jinit.graph.axes import Move, axis_before
 from jinit.graph.primitives import KEEPS_ENTRIES, Effect
 from jinit.graph.program import Op, Value
-from jinit.graph.views import Axis, NotAView, Run, View, distinct, extent, joined
+from jinit.graph.views import Axis, NotAView, Span, View, distinct, extent, joined
 from jinit.structure.parts import Part
 from jinit.structure.weights.forms import PLAIN, Form
 from jinit.structure.weights.lookups import Slicing, pick
 
 
-@dataclasses.dataclass(frozen=True)
-class Term:
+class Term(NamedTuple):
     """One leaf's share of a weight."""
 
     leaf: int
@@ -34,8 +34,7 @@ class Term:
         return distinct(joined(self.view.axes[axis] for axis in axes))
 
 
-@dataclasses.dataclass(frozen=True)
-class Weight:
+class Weight(NamedTuple):
     """A value that is computed from parameters alone, in a way that is understood."""
 
     terms: tuple[Term, ...]
@@ -54,7 +53,7 @@ class Weight:
         return Weight(terms=terms, axis=self.axis, adapters=adapters)
 
     def with_form(self, change: Callable[[Form], Form]) -> "Weight":
-        return self.map(lambda term: dataclasses.replace(term, form=change(term.form)))
+        return self.map(lambda term: term._replace(form=change(term.form)))
 
     def through(self, op: Op, output: Value) -> "Weight":
         """The weight that this output of the op is. Raises `NotAView` if strides cannot say."""
@@ -100,7 +99,7 @@ def side_by_side(weights: Sequence[Weight], op: Op) -> Weight:
     stacked = []
     for term in terms:
         axes = (*term.view.axes[:axis], (), *term.view.axes[axis:])
-        stacked.append(dataclasses.replace(term, view=term.view.with_axes(axes)))
+        stacked.append(term._replace(view=term.view.with_axes(axes)))
     return Weight(tuple(stacked), axis=axis)
 
 
@@ -108,20 +107,20 @@ def _moved(term: Term, op: Op, output: Value) -> Term:
     if op.name == "slice_in":
         return _sliced_off(term, Slicing(term.view.axes[0], loop=op.loops[-1]))
     if op.name == "rev":  # No initializer's law depends on which way a window runs.
-        return dataclasses.replace(term, flipped=True)
+        return term._replace(flipped=True)
     if op.name == "shard_in":
         return _one_shard(term, output.shape)
     if op.name.startswith("all_gather"):
         return _all_shards(term, op.params["all_gather_dimension"], output.shape)
     if op.effect is Effect.LOOKUP:
         view, slicings = pick(term.view, op)
-        return dataclasses.replace(term, view=view, slicings=(*term.slicings, *slicings))
-    return dataclasses.replace(term, view=term.view.output_of(op, output))
+        return term._replace(view=view, slicings=(*term.slicings, *slicings))
+    return term._replace(view=term.view.output_of(op, output))
 
 
 def _sliced_off(term: Term, slicing: Slicing) -> Term:
     view = term.view.with_axes(term.view.axes[1:])
-    return dataclasses.replace(term, view=view, slicings=(*term.slicings, slicing))
+    return term._replace(view=view, slicings=(*term.slicings, slicing))
 
 
 def _one_shard(term: Term, shape: Sequence[int]) -> Term:
@@ -131,7 +130,7 @@ def _one_shard(term: Term, shape: Sequence[int]) -> Term:
     axes = term.view.reshape(sizes).axes
     shards = [Slicing(axis, is_shard=True) for axis in axes[::2] if axis]
     view = term.view.with_axes(axes[1::2])
-    return dataclasses.replace(term, view=view, slicings=(*term.slicings, *shards))
+    return term._replace(view=view, slicings=(*term.slicings, *shards))
 
 
 def _all_shards(term: Term, axis: int, shape: Sequence[int]) -> Term:
@@ -151,10 +150,10 @@ def rejoin_shards(term: Term, axes: Sequence[int]) -> Term:
             if own and _continues(slicing.axis[-1], own):
                 whole = (*term.view.axes[:axis], slicing.axis + own, *term.view.axes[axis + 1 :])
                 others = tuple(other for other in term.slicings if other is not slicing)
-                term = dataclasses.replace(term, view=term.view.with_axes(whole), slicings=others)
+                term = term._replace(view=term.view.with_axes(whole), slicings=others)
                 break
     return term
 
 
-def _continues(major: Run, axis: Axis) -> bool:
+def _continues(major: Span, axis: Axis) -> bool:
     return major.stride == extent(axis[:1]) * axis[0].stride
