@@ -131,7 +131,7 @@ def _has_data(net: Network, inputs: list[Array]) -> Array:
 
 def _std_beyond_rounding(units: Array) -> Array:
     """The std of each expert's outputs, or 0 if rounding errors could explain it."""
-    units = units.astype(jnp.promote_types(units.dtype, float))
+    units = units.astype(jnp.promote_types(units.dtype, jnp.float32))
     std = units.std((0, 2))
     rounding = _ROUNDING_ERRORS * jnp.finfo(std.dtype).eps * jnp.abs(units.mean((0, 2)))
     return jnp.where(std < rounding, 0, std)

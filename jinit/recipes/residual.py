@@ -102,6 +102,7 @@ def fixup(net: Network) -> Iterator[Opinion]:
             yield from weights([layer], he_normal(gain=factor), reason)
     yield from weights(kernels(net), he_normal(), "outside the branches")
     yield from weights(of_kind(net, "scale"), ones, "a multiplier starts at 1")
-    scalars = [layer for layer in of_kind(net, "bias") if math.prod(layer.shape) == 1]
+    loose_biases = [layer for layer in of_kind(net, "bias") if layer.form.is_affine]
+    scalars = [layer for layer in loose_biases if math.prod(layer.shape) == 1]
     yield from weights(scalars, zeros, "a scalar bias starts at 0")
     yield from neutral().opinions(net)

@@ -140,7 +140,9 @@ def _by_name_or_weight(
 ) -> Iterator[Opinion]:
     has_only_path = not (selection.kind or selection.role or selection.where)
     if has_only_path and is_initializer(choice):
-        of_layers = {layer.path for layer in net.layers if layer.is_main}
+        of_layers = {
+            layer.path for layer in net.layers if layer.is_main and not layer.form.obstacle
+        }
         of_layers |= {layer.bias for layer in net.layers if layer.bias}
         yield from leaves(net, named - of_layers, choice, "by rule")
 

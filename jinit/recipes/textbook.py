@@ -30,7 +30,7 @@ def neutral(net: Network) -> Iterator[Opinion]:
     """
     yield from biases(net.layers, zeros, "a bias starts at 0")
     yield from weights(of_kind(net, "norm"), ones, "a norm's scale starts at 1")
-    of_norms = [layer for layer in of_kind(net, "bias") if layer.norm]
+    of_norms = [layer for layer in of_kind(net, "bias") if layer.norm and layer.form.is_affine]
     yield from weights(of_norms, zeros, "a bias starts at 0")
     # As in LoRA (Hu et al. 2021, arxiv.org/abs/2106.09685).
     yield from weights(adapters(net, "down"), classic_uniform(), "lets the adapter learn")

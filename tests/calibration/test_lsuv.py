@@ -149,3 +149,9 @@ def test_rounding_errors_do_not_pass_for_variation(norm):
     x = np.full((33, 16), 0.3, "f")
     with pytest.raises(ValueError, match="does not vary"):
         jinit.lsuv(*prepare(model, x, recipe=recipes.auto()), x)
+
+
+def test_a_mean_in_bfloat16_does_not_pass_for_rounding():
+    model = nn.Dense(2, dtype=jnp.bfloat16)
+    params, _ = jinit.lsuv(*prepare(model, X, recipe=jinit.ones), X)
+    assert model.apply(params, X).astype(float).std() == pytest.approx(1, abs=0.02)

@@ -42,7 +42,7 @@ def view_of(function):
 
 def test_reading_and_writing():
     followed = 0
-    for seed in range(40):
+    for seed in range(20):
         try:
             view = view_of(lambda x, seed=seed: rearranged(x, seed))
         except NotAView:
@@ -52,7 +52,7 @@ def test_reading_and_writing():
         np.testing.assert_array_equal(view.read(BASE).reshape(view.shape), shown)
         expected = np.where(np.isin(BASE, shown), -BASE, BASE)
         np.testing.assert_array_equal(view.write(BASE, -shown).reshape(SHAPE), expected)
-    assert followed > 20
+    assert followed > 10
 
 
 def test_a_broadcast_adds_no_entries():

@@ -131,6 +131,20 @@ def test_state_space(key):
     assert {"params/a", "params/d"} <= set(jinit.plan(net).kept)
 
 
+def test_a_linear_recurrence_as_an_associative_scan():
+    def combine(first, second):
+        return first[0] * second[0], second[0] * first[1] + second[1]
+
+    def model(self, x):
+        normed = nn.LayerNorm()(x)
+        decay = jnp.broadcast_to(nn.sigmoid(self.param("a", models.normal, (8,))), (16, 6, 8))
+        _, states = lax.associative_scan(combine, (decay, nn.Dense(8)(normed)), axis=1)
+        return x + nn.gelu(nn.Dense(12)(states) + normed * self.param("d", models.normal, (12,)))
+
+    net = jinit.trace(zoo.module(model), models.SEQUENCES)
+    assert (net.branches, net.unexamined) == (1, ())
+
+
 def test_graph_network():
     assert facts(traced("graph network"), "fan_in", "activation", "closes_residual")[1:3] == [
         (64, "relu", False),
@@ -213,6 +227,15 @@ def test_cudnn_attention():
     assert facts(net, "role", "head_size") == [
         *[("query", 16), ("key", 16), ("value", 16), ("attention_output", None)]
     ]
+
+
+def test_pooling_with_one_learned_query():
+    def model(self, x):
+        query = jnp.tile(self.param("a", models.normal, (1, 1, 12)), (len(x), 1, 1))
+        return nn.MultiHeadAttention(2)(query, x)
+
+    roles = [layer.role for layer in jinit.trace(zoo.module(model), models.SEQUENCES).layers]
+    assert roles == ["token", "query", "key", "value", "attention_output"]
 
 
 def test_learned_queries_and_tables():

@@ -51,6 +51,15 @@ def test_no_fact_crosses_an_unknown_op():
     assert "looks linear" not in str(jinit.plan(net))
 
 
+def test_a_very_long_formula_is_listed():
+    def model(w, x):
+        for _ in range(500):
+            w = (w * 0.999).T
+        return x @ w
+
+    assert list(jinit.trace(model, X, params=jnp.eye(8)).unplaced) == [""]
+
+
 def test_a_function_that_has_no_gain(key):
     net = jinit.trace(lambda p, x: jnp.log1p(x) @ p["a"], X, params=PARAMS)
     assert "log1p" in net.unexamined[0]

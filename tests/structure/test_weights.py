@@ -192,6 +192,12 @@ def test_a_closer_is_zero_as_it_is_applied(gate, stored, key):
     assert jinit.init(key, net, recipes.rezero())["g"] == stored
 
 
+def test_a_gate_that_cannot_be_zero_is_no_closer():
+    params = {"w": jnp.ones((INPUTS, INPUTS)), "g": jnp.ones(())}
+    net = jinit.trace(lambda p, x: x + nn.sigmoid(p["g"]) * (x @ p["w"]), X, params=params)
+    assert [layer.path for layer in net.layers if layer.closes_residual] == ["w"]
+
+
 def test_factors_on_the_signal_are_kept_and_not_undone(key):
     params = {"w": jnp.ones((INPUTS, OUTPUTS)), "b": jnp.ones(OUTPUTS)}
     net = jinit.trace(lambda p, x: (x / 4 @ p["w"]) * 3 + p["b"] * 0.5, X, params=params)

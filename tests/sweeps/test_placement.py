@@ -16,7 +16,7 @@ from jinit.graph.flattening import flatten
 from jinit.sweeps import runner
 from jinit.sweeps.checkpoints import Checkpoints
 from jinit.sweeps.data import as_split
-from jinit.sweeps.models import Model
+from jinit.sweeps.models import FlatModel
 from jinit.sweeps.objectives import cross_entropy
 from jinit.sweeps.placement import choose_placement
 from jinit.sweeps.training import Trainer
@@ -109,7 +109,7 @@ def test_an_accelerator_need_not_know_its_memory(statistics, width, monkeypatch)
 def test_everything_lowers_for_accelerators(platform, key):
     x, y = zoo.ALL["resnet"][1][0], np.arange(16) % 10
     net = jinit.trace(zoo.resnet, x)
-    model = Model(zoo.resnet, {"": jinit.he_normal()}, [x], None, (None, None))
+    model = FlatModel(zoo.resnet, {"": jinit.he_normal()}, [x], None, {True: {}, False: {}})
     trainer = Trainer(model, optax.adam, [0.1], {"loss": cross_entropy}, compute_dtype="bfloat16")
 
     def everything(key, data):

@@ -110,7 +110,7 @@ def _kind_of_extra(leaf: Value, read: WeightRead | None, recognizer: Recognizer)
         return "slope"
     weight = recognizer.reader.read(read.weight) if read else None
     varying = len(weight.varying_axes) if weight else sum(size > 1 for size in leaf.shape)
-    is_added = read is None or (read.op is not None and read.op.name in SUMS)
+    is_added = read is not None and read.op is not None and read.op.name in SUMS
     return "bias" if is_added and varying <= 1 else "table"
 
 

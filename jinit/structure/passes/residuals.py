@@ -117,7 +117,7 @@ class _Finder:
                 return None
             if candidate in seen:
                 counts = self._kernels_since(candidate, between)
-                if counts[end] <= (1 if shortcut else 0) or _is_feedthrough(skip, end, counts):
+                if counts[end] <= (1 if shortcut else 0) or _is_feedthrough(skip, counts):
                     return None
                 return _Fork(candidate, shortcut, counts)
         return None
@@ -156,12 +156,20 @@ def _may_be_skip(edge: Edge, join: Node) -> bool:
     return not (node.is_gate or is_broadcast or is_only_added)
 
 
-def _is_feedthrough(skip: Node, end: Node, inside: Container[Node]) -> bool:
-    """The `D * x` of a state-space layer is added to a sum over states, which is no branch."""
-    if skip.kind != "scale" or skip.inputs[0].node.kind == "norm":
+def _is_feedthrough(skip: Node, inside: Iterable[Node]) -> bool:
+    """The `D * x` that a state-space layer adds to its recurrence is part of that one layer."""
+    is_learned_factor = skip.kind == "scale" and not skip.inputs[0].node.norm
+    return is_learned_factor and any(map(_is_recurrence, inside))
+
+
+def _is_recurrence(node: Node) -> bool:
+    """Whether it is `a * state + b`, in a loop or as a step of an associative scan."""
+    if node.kind != "sum":
         return False
-    sources = behind([end], stop=lambda node: not node.carries or node not in inside)
-    return all(source.kind == "product" for source in sources)
+    terms = {edge.node for edge in node.inputs}
+    products = [term for term in terms if term.kind in ("product", "gate", "scale")]
+    factors = {edge.node for product in products for edge in product.inputs}
+    return any(factor in terms or factor.kind == "loop" for factor in factors)
 
 
 def _grouped(found: list[tuple[Edge, _Fork]]) -> list[list[tuple[Edge, _Fork]]]:
@@ -195,7 +203,9 @@ def _last(end: Node, inside: set[Node], kernels: Container[Node], closers_too: b
     """The last kernels before the end, or with `closers_too` the last weights of any kind."""
 
     def is_last(node: Node) -> bool:
-        return node in kernels or (closers_too and node.is_layer)
+        if node in kernels:
+            return True
+        return closers_too and node.is_layer and node.uses[0].form.can_be_zero
 
     def stop(node: Node) -> bool:
         return node not in inside or is_last(node) or node.kind == "product"

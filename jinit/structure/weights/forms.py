@@ -60,6 +60,12 @@ class Form:
             return "is normalized, so the model fixes its scale"
         return None
 
+    @property
+    def can_be_zero(self) -> bool:
+        if self.function and not self.is_opaque:
+            return self.stored_for(0.0) is not None
+        return self.obstacle is None
+
     def times(self, factor: float) -> "Form":
         return dataclasses.replace(self, factor=self.factor * factor, offset=self.offset * factor)
 

@@ -14,6 +14,8 @@ from jinit.structure.weights.forms import PLAIN, Form, Gain, Normalization
 from jinit.structure.weights.signals import Signals
 from jinit.structure.weights.terms import Term, Weight, side_by_side
 
+_LONGEST_FORMULA = 64  # Ops in series. A longer one is not understood, and so is reported.
+
 
 class _NotUnderstood(Exception):
     pass
@@ -25,19 +27,24 @@ class WeightReader:
         self._regions = regions
         self._norms = norms
         self._known: dict[Value, Weight | None] = {}
+        self._depth = 0
         self.estimates: set[int] = set()
         """The leaves that only help to measure a weight, as spectral norm's vector does."""
 
     def read(self, value: Value) -> Weight | None:
         """The weight that a value is, or None if it is none or is not understood."""
-        if value not in self._known:
-            self._known[value] = None
-            if self._signals.is_weight(value):
-                try:
-                    self._known[value] = self._by_rule(value)
-                except (_NotUnderstood, NotAView):
-                    self._known[value] = self._as_function(value)
-        return self._known[value]
+        if value in self._known:
+            return self._known[value]
+        if not self._signals.is_weight(value) or self._depth > _LONGEST_FORMULA:
+            return None
+        self._depth += 1
+        try:
+            weight: Weight | None = self._by_rule(value)
+        except (_NotUnderstood, NotAView):
+            weight = self._as_function(value)
+        self._depth -= 1
+        self._known[value] = weight
+        return weight
 
     def _need(self, value: Value) -> Weight:
         weight = self.read(value)

@@ -123,7 +123,7 @@ class Signals:
 
     def _is_low_rank(self, product: Op) -> bool:
         """Whether it is `A @ B`, and is applied as a kernel or added to one."""
-        if any(origin(operand).size < operand.size for operand in product.inputs):
+        if any(map(_is_repeated, product.inputs)):
             return False
         if sum(size > 1 for size in product.output.shape) < 2:
             return False
@@ -143,7 +143,7 @@ class Signals:
         """The operand that looks less like a kernel: it is repeated, computed or small."""
 
         def likeness_to_kernel(operand: Value) -> tuple[bool, bool, int]:
-            return origin(operand).size == operand.size, _is_stored(operand), operand.size
+            return not _is_repeated(operand), _is_stored(operand), operand.size
 
         return min(product.inputs, key=likeness_to_kernel)
 
@@ -156,6 +156,10 @@ class Signals:
 
 
 _KEEPS_AXES = frozenset({Effect.COPY, Effect.SLICE})
+
+
+def _is_repeated(weight: Value) -> bool:
+    return origin(weight, through=ONLY_MOVES).size < weight.size
 
 
 def _is_stored(weight: Value) -> bool:
