@@ -51,8 +51,12 @@ def _value_and_slopes(
     loss: Loss, captured: list[Array], outputs: list[Array]
 ) -> tuple[Array, dict[int, Array]]:
     """The loss, and its gradient for each output that has one."""
-    varied = {i: x for i, x in enumerate(outputs) if jnp.issubdtype(x.dtype, jnp.inexact)}
-    value, slopes = jax.value_and_grad(lambda x: loss(captured, substitute(outputs, x)))(varied)
+    varied = {
+        position: output
+        for position, output in enumerate(outputs)
+        if jnp.issubdtype(output.dtype, jnp.inexact)
+    }
+    value, slopes = jax.value_and_grad(lambda new: loss(captured, substitute(outputs, new)))(varied)
     return value, jax.tree.map(jnp.conj, slopes)
 
 
@@ -60,7 +64,7 @@ def _falls(loss: Loss, captured: list[Array], outputs: list[Array]) -> Array:
     @jax.jit
     def search(captured: list[Array], outputs: list[Array]) -> Array:
         first, slopes = _value_and_slopes(loss, captured, outputs)
-        flat = jnp.concatenate([jnp.abs(x).ravel().astype(float) for x in slopes.values()])
+        flat = jnp.concatenate([jnp.abs(slope).ravel().astype(float) for slope in slopes.values()])
         size = jnp.sqrt(jnp.mean(flat**2))
 
         def fall(distance: Array) -> Array:

@@ -28,7 +28,7 @@ from jinit.graph.primitives import CALLS, CUSTOM_DERIVATIVES
 _LABELS_OF_CALLS = frozenset({"name", "policy"})
 
 
-class Identity(NamedTuple):
+class ComputationIdentity(NamedTuple):
     """Equal for equal computations."""
 
     digest: str
@@ -37,15 +37,15 @@ class Identity(NamedTuple):
     """What could not be looked into, such as a callback. The digest says nothing about these."""
 
 
-def identify(function: Function, *arguments: PyTree) -> Identity:
+def identify(function: Function, *arguments: PyTree) -> ComputationIdentity:
     """The identity of a function, for arguments of these shapes."""
     return identify_jaxpr(jax.make_jaxpr(function)(*arguments))
 
 
-def identify_jaxpr(jaxpr: Jaxpr) -> Identity:
+def identify_jaxpr(jaxpr: Jaxpr) -> ComputationIdentity:
     reader = _Reader(follows_derivatives=True, opaque=[])
     digest = reader.digest(jaxpr)
-    return Identity(digest, tuple(reader.opaque))
+    return ComputationIdentity(digest, tuple(reader.opaque))
 
 
 def digest_of_arrays(arrays: Iterable[Leaf]) -> str:

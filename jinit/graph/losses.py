@@ -7,14 +7,14 @@ from jax import Array, numpy as jnp
 
 from jinit.common.types import Function, Leaf
 from jinit.graph import jaxprs
-from jinit.graph.identity import Identity, identify_jaxpr
+from jinit.graph.identity import ComputationIdentity, identify_jaxpr
 
 
 @dataclasses.dataclass(frozen=True)
 class Loss:
     """A loss without the arrays and numbers that it closed over. Equal losses compute the same."""
 
-    identity: Identity
+    identity: ComputationIdentity
     function: jaxprs.Hoisted = dataclasses.field(compare=False)
 
     def __call__(self, captured: list[Leaf], outputs: list[Array]) -> Array:

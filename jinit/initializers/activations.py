@@ -58,7 +58,7 @@ class Activation(str):
         """The function's values as float64, computed now even under `jit`."""
         if self.slope is not None:
             return np.where(x > 0, x, self.slope * x).astype(np.float64)
-        return evaluate(self.function, x)
+        return values_of(self.function, x)
 
 
 def as_activation(activation: ActivationLike, negative_slope: float | None = None) -> Activation:
@@ -78,7 +78,7 @@ def as_activation(activation: ActivationLike, negative_slope: float | None = Non
     return _leaky(as_real("negative_slope", negative_slope))
 
 
-def evaluate(function: Callable[[Array], Leaf], x: np.ndarray) -> np.ndarray:
+def values_of(function: Callable[[Array], Leaf], x: np.ndarray) -> np.ndarray:
     """`function(x)` as float64, computed now even under `jit`."""
     with jax.ensure_compile_time_eval():
         y = np.asarray(function(jnp.asarray(x, jnp.float32)), np.float64)
@@ -93,8 +93,8 @@ def _leaky(slope: float) -> Activation:
 
 
 def _identify(function: Callable[[Array], Leaf]) -> Activation:
-    y = evaluate(function, PROBES)
-    others_changed = evaluate(function, np.where(PROBES < 0, 0, PROBES))
+    y = values_of(function, PROBES)
+    others_changed = values_of(function, np.where(PROBES < 0, 0, PROBES))
     if not np.allclose(y[PROBES > 0], others_changed[PROBES > 0], rtol=1e-5, equal_nan=True):
         raise ValueError("activation must be pointwise, but one output depends on other inputs.")
     slope = float(f"{y[0] / PROBES[0]:.6g}") + 0.0

@@ -12,7 +12,7 @@ import numpy as np
 from jax import numpy as jnp
 
 from jinit.common.arguments import as_scale, check_choice
-from jinit.initializers.activations import Activation, ActivationLike, as_activation, evaluate
+from jinit.initializers.activations import Activation, ActivationLike, as_activation, values_of
 
 _PYTORCH_GAINS = {
     **dict.fromkeys(["linear", "sigmoid", "conv1d", "conv2d", "conv3d"], 1.0),
@@ -133,7 +133,7 @@ def _balance(f: Activation, q: float) -> tuple[float, float, float]:
     z, weights = _quadrature()
     x = math.sqrt(q) * z
     y = f(x)
-    slope = evaluate(lambda x: jax.jvp(f.function, (x,), (jnp.ones_like(x),))[1], x)
+    slope = values_of(lambda x: jax.jvp(f.function, (x,), (jnp.ones_like(x),))[1], x)
     with np.errstate(all="ignore"):
         weight = 1 / (weights @ slope**2)
         bias, growth = q - weight * (weights @ y**2), weight * (weights @ (y * slope * x)) / q

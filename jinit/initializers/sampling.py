@@ -25,7 +25,7 @@ def sample(
     """Draw independent weights. `in_blocks` lets small shapes share the large ones' program."""
     if (
         (in_blocks or math.prod(shape) >= _SMALLEST_BLOCKWISE)
-        and all(isinstance(x, float) for x in jax.tree.leaves(distribution))
+        and all(isinstance(number, float) for number in jax.tree.leaves(distribution))
         and threefry.is_counter_based(key)
         and runs_on_host(key)
     ):

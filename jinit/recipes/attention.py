@@ -7,7 +7,7 @@ from jinit.initializers.scaling import xavier_uniform
 from jinit.recipes.base import (
     Factor,
     Opinion,
-    check_fits,
+    check_model_has,
     kernels,
     of_kind,
     recipe,
@@ -30,7 +30,7 @@ def transformer(
     0.0625
     """
     scoring = with_role(net, "query", "key")
-    check_fits(scoring, "recipes.transformer()", "attention")
+    check_model_has(scoring, "recipes.transformer()", "attention")
     yield from weights(scoring, xavier_uniform(gain=query_key_gain), "keeps the softmax soft")
     yield from weights(with_role(net, "value"), xavier_uniform(gain=value_gain), "a value")
     untied = [layer for layer in kernels(net) if "embedding" not in layer.tied_kinds]
@@ -48,7 +48,7 @@ def nlp(net: Network, stddev: Factor = 0.02) -> Iterator[Opinion]:
     """
     embeddings = of_kind(net, "embedding")
     scoring = with_role(net, "query", "key")
-    check_fits(embeddings + scoring, "recipes.nlp()", "embedding or attention")
+    check_model_has(embeddings + scoring, "recipes.nlp()", "embedding or attention")
     yield from weights(embeddings, normal(stddev), "an embedding")
     for layer in scoring:
         gain = (layer.head_size or layer.fan_out) ** -0.5

@@ -112,7 +112,7 @@ def opinions_of(given: RecipeLike, net: Network) -> Iterator[Opinion]:
     assert callable(given)
     if is_initializer(given):
         layers = kernels(net) + adapters(net, "down")
-        check_fits(layers, repr(given), "dense or conv layer")
+        check_model_has(layers, repr(given), "dense or conv layer")
         yield from weights(layers, given, "for every kernel")
         yield from weights(adapters(net, "up"), zeros, "an adapter changes nothing at first")
     else:
@@ -191,7 +191,7 @@ def adapters(net: Network, side: Literal["down", "up"]) -> list[Layer]:
     return [layer for layer in with_role(net, "adapter") if layer.adapter == side]
 
 
-def check_fits(layers: Sequence[Layer], who: str, what: str) -> None:
+def check_model_has(layers: Sequence[Layer], who: str, what: str) -> None:
     """Refuse a recipe that finds none of the layers that it is about."""
     if not layers:
         raise ValueError(

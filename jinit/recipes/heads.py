@@ -11,7 +11,7 @@ from jinit.recipes.base import (
     Number,
     Opinion,
     biases,
-    check_fits,
+    check_model_has,
     kernels,
     recipe,
     weights,
@@ -49,7 +49,7 @@ def policy(
     Array([5.], dtype=float32)
     """
     heads = with_role(net, "head")
-    check_fits(heads, "recipes.policy()", "head")
+    check_model_has(heads, "recipes.policy()", "head")
     if value_path is None:
         values = [layer for layer in heads if layer.shape[-1] == 1]
         if len(values) == len(heads) > 1:

@@ -8,7 +8,7 @@ from jinit.initializers.scaling import he_normal
 from jinit.recipes.base import (
     Factor,
     Opinion,
-    check_fits,
+    check_model_has,
     kernels,
     of_kind,
     recipe,
@@ -23,7 +23,7 @@ from jinit.structure.network import Network
 def closers(net: Network, who: str) -> list[Layer]:
     """The last weight, scale or gate of each residual branch. A model without any is refused."""
     layers = [layer for layer in net.layers if layer.closes_residual]
-    check_fits(layers, who, "residual branch")
+    check_model_has(layers, who, "residual branch")
     return layers
 
 

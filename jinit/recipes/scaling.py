@@ -8,7 +8,7 @@ from jinit.recipes.base import (
     Factor,
     Opinion,
     RecipeLike,
-    check_fits,
+    check_model_has,
     kernels,
     of_kind,
     opinions_of,
@@ -58,7 +58,7 @@ def scaled(
     for what, (factor, members) in groups.items():
         if isinstance(factor, float | int) and factor == 1:
             continue
-        check_fits(members, "recipes.scaled()", what)
+        check_model_has(members, "recipes.scaled()", what)
         for layer in members:
             factors[layer.site] = factors.get(layer.site, 1.0) * factor
     for opinion in opinions_of(recipe, net):

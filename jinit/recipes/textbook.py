@@ -11,7 +11,7 @@ from jinit.recipes.base import (
     Opinion,
     adapters,
     biases,
-    check_fits,
+    check_model_has,
     kernels,
     of_kind,
     recipe,
@@ -60,7 +60,7 @@ def vision(net: Network, scale: Factor = 1.0) -> Iterator[Opinion]:
     0.25
     """
     convolutions = of_kind(net, "conv")
-    check_fits(convolutions, "recipes.vision()", "convolution")
+    check_model_has(convolutions, "recipes.vision()", "convolution")
     by_fan_out = he_normal(mode="fan_out", truncated=False, gain=scale)
     yield from weights(convolutions, by_fan_out, "keeps the gradient's variance")
     yield from weights(of_kind(net, "dense"), normal(0.01 * scale), "a small dense layer")

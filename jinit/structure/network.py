@@ -22,7 +22,7 @@ from jinit.frameworks.staging import stage_apply, stage_init
 from jinit.frameworks.trainable import Trainable
 from jinit.frameworks.trees import Flat
 from jinit.graph.flattening import flatten
-from jinit.graph.identity import Identity, identify_jaxpr
+from jinit.graph.identity import ComputationIdentity, identify_jaxpr
 from jinit.graph.jaxprs import Jaxpr
 from jinit.graph.program import Program
 from jinit.structure.analysis import Analysis, analyse
@@ -44,7 +44,7 @@ class Call:
 
 
 class NetworkIdentity(NamedTuple):
-    computation: Identity
+    computation: ComputationIdentity
     paths: tuple[str, ...]
     trainable: tuple[int, ...]
 

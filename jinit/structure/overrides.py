@@ -32,6 +32,15 @@ class Overridden(NamedTuple):
     """Every use, the declared ones included, with its node."""
     declared: dict[Use, Declared]
 
+    def by_node(self) -> dict[Node, Declared]:
+        """What was declared for a table or a slope says nothing about the node that reads it."""
+        found: dict[Node, Declared] = {}
+        for use, facts in self.declared.items():
+            node = self.nodes[use]
+            if node and node.stands_for(use):
+                found[node] = {**found.get(node, {}), **facts}
+        return found
+
 
 def apply_overrides(
     reading: Reading, names: Sequence[str], overrides: Sequence[Override]

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import optax
 
-from jinit.graph.identity import Identity, digest_of_arrays, identify
+from jinit.graph.identity import ComputationIdentity, digest_of_arrays, identify
 from jinit.sweeps.data import Split
 from jinit.sweeps.description import Description, Grid
 from jinit.sweeps.starts import Starts
@@ -38,7 +38,7 @@ def describe(
 
 def _identify_functions(
     trainers: Sequence[Trainer], splits: tuple[Split, Split], batch_size: int
-) -> dict[str, list[Identity]]:
+) -> dict[str, list[ComputationIdentity]]:
     """What each of a sweep's functions computes, under the name of its argument."""
     first, key = trainers[0], jax.random.key(0)
     leaves = first.model.shapes

@@ -98,6 +98,10 @@ class Node:
     def is_layer(self) -> bool:
         return self.kind in ("linear", "embedding", "scale")
 
+    def stands_for(self, use: Use) -> bool:
+        """For one of its own uses, or for a layer that the user declared in an unknown node."""
+        return use in self.uses or self.kind == "unknown"
+
 
 class Unknown(NamedTuple):
     """An op for which jinit has no rule."""

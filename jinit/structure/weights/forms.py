@@ -14,7 +14,7 @@ from typing import Literal, NamedTuple, TypeAlias
 import numpy as np
 from jax import Array, numpy as jnp
 
-from jinit.initializers.activations import evaluate
+from jinit.initializers.activations import values_of
 from jinit.structure.parts import Leaves, Part
 
 Normalization: TypeAlias = Literal["rms", "spectral", "other"]
@@ -75,7 +75,7 @@ class Form:
         if self.function is None:
             return wanted
         with np.errstate(all="ignore"):
-            errors = evaluate(self.function, _SEARCHED) - wanted
+            errors = values_of(self.function, _SEARCHED) - wanted
         before, after = errors[:-1], errors[1:]
         (crossings,) = np.nonzero((before * after <= 0) & (before != after))
         if not crossings.size:
