@@ -91,6 +91,7 @@ def test_transformations_and_abstract_inputs(transform):
         (lambda x: x / (1 + jnp.exp(-x)), "silu", 1.6765),
         (lambda x: jax.nn.leaky_relu(x, 0.2), "leaky_relu", 1.3868),
         (jnp.square, "custom", 3**-0.5),
+        (lambda x: jnp.abs(x - jnp.round(x)), "custom", 12**0.5),  # Uniform on [0, 1/2].
         (lambda x: 3 * x / 2 + 1, None, 1),
     ],
 )

@@ -69,7 +69,7 @@ class Regions:
                 return places[operand]
             if operand.number is not None or op is None:
                 places[operand] = add(_Step(name="number", number=operand.number))
-            elif op.effect is Effect.COPY and op.name != "convert_element_type":
+            elif op.effect is Effect.COPY and op.name not in ("convert_element_type", "round"):
                 places[operand] = place(op.inputs[0], op)
             else:
                 operands = tuple(place(earlier, op) for earlier in op.inputs)

@@ -26,9 +26,11 @@ class Slicing(NamedTuple):
 def picked_axes(lookup: Op) -> list[int]:
     """The table's axes of which a traced index picks one entry."""
     table, sizes = lookup.inputs[0], lookup.params["slice_sizes"]
-    picked = [axis for axis, size in enumerate(sizes) if size == 1 < table.shape[axis]]
-    if lookup.name == "dynamic_slice":
-        return [axis for axis in picked if lookup.inputs[1 + axis].number is None]
+    picked = []
+    for axis, size in enumerate(sizes):
+        start = _start_along(lookup, axis)
+        if size == 1 < table.shape[axis] and (start is None or start.number is None):
+            picked.append(axis)
     return picked
 
 
@@ -67,7 +69,7 @@ def pick(view: View, lookup: Op) -> tuple[View, list[Slicing]]:
     slicings = []
     for axis, size in enumerate(lookup.params["slice_sizes"]):
         length = view.shape[axis]
-        start = lookup.inputs[1 + axis] if lookup.name == "dynamic_slice" else None
+        start = _start_along(lookup, axis)
         if axis in picked:
             loop = _loop_counted_by(start, length) if start else None
             slicings.append(Slicing(view.axes[axis], loop))
@@ -84,6 +86,17 @@ def pick(view: View, lookup: Op) -> tuple[View, list[Slicing]]:
     dropped = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
     kept = [runs for axis, runs in enumerate(view.axes) if axis not in dropped]
     return view.with_axes(kept).broadcast(lookup.output.shape, numbers.offset_dims), slicings
+
+
+def _start_along(lookup: Op, axis: int) -> Value | None:
+    """The index at which a lookup of one slice starts. None for a lookup of several."""
+    if lookup.name == "dynamic_slice":
+        return lookup.inputs[1 + axis]
+    # Under `vmap`, some versions of JAX turn a dynamic slice into a gather.
+    indices, axes = lookup.inputs[1], lookup.params["dimension_numbers"].start_index_map
+    starts = indices.producer.inputs if indices.producer else []
+    is_listed = indices.made_by == "concatenate" and indices.shape == (len(starts),)
+    return starts[axes.index(axis)] if is_listed and axis in axes else None
 
 
 def _uses_picked_experts(product: Op) -> bool:
