@@ -63,9 +63,9 @@ _PRIMITIVES = {
     Effect.POINTWISE: """
         abs acos acosh add add_any and asin asinh atan atan2 atanh cbrt ceil clamp cos cosh digamma
         div eq erf erf_inv erfc exp exp2 expm1 floor ge gt integer_pow is_finite le lgamma log log1p
-        log2 logistic lt max min mul ne neg nextafter not one_minus_square or polynomial pow rem rsqrt
-        select_n shift_left shift_right_arithmetic shift_right_logical sign sin sinh sqrt square sub
-        tan tanh xor
+        log2 logistic lt max min mul ne neg nextafter not one_minus_square or polynomial pow rem
+        rsqrt select_n shift_left shift_right_arithmetic shift_right_logical sign sin sinh sqrt
+        square sub tan tanh xor
     """,
     Effect.POOL: """
         cummax cummin cumsum reduce_max reduce_min reduce_sum reduce_window_max reduce_window_min
