@@ -43,8 +43,7 @@ def _rescale_gain(leaves: list[Array], part: Part, form: Form, factor: Array) ->
         scaled = direction.read({part.leaf: _multiplied(leaves[part.leaf], part.view, factor)})
         growth = form.sizes(scaled) / form.sizes(direction.read(leaves))
         leaves[part.leaf] = direction.write(leaves, scaled / growth)
-    applied = gain.offset + gain.factor * gain.part.read(leaves)
-    leaves[gain.part.leaf] = gain.part.write(leaves, (growth * applied - gain.offset) / gain.factor)
+    leaves[gain.part.leaf] = gain.write(leaves, growth * gain.read(leaves))
 
 
 @functools.partial(jax.jit, static_argnums=1, inline=True)

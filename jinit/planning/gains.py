@@ -34,15 +34,16 @@ def with_gains(key: Array, plan: Plan, leaves: Sequence[Array]) -> list[Array]:
     for assignments in plan.values():
         for form in normalized_forms(assignments):
             assert form.gain is not None
-            gain, direction = form.gain.part, form.gain.direction
+            gain, direction = form.gain, form.gain.direction
             path = paths[direction.leaf]
             entries = direction.read(leaves)
             sizes = form.sizes(entries)
-            stored = (sizes / form.factor - form.gain.offset) / form.gain.factor
+            updated = {gain.part.leaf: gain.write(leaves, sizes / form.factor)}
             if plan[path] and not covers(plan[path]):
                 is_drawn = form.sizes(_drawn_entries(plan[path], form, leaves)) > 0
-                stored = jnp.where(is_drawn, stored, gain.read(leaves))
-            leaves[gain.leaf] = gain.write(leaves, stored)
+                stored = jnp.where(is_drawn, gain.part.read(updated), gain.part.read(leaves))
+                updated[gain.part.leaf] = gain.part.write(leaves, stored)
+            leaves[gain.part.leaf] = updated[gain.part.leaf]
 
             # A weight of zero has no direction, so it gets a random one beside its gain of zero.
             spare = normal(1.0)(key_for(key, f"{path} direction"), entries.shape, entries.dtype)

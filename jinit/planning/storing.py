@@ -53,6 +53,15 @@ def to_store(opinion: Opinion) -> Iterator[Stored]:
 
 def _for_weight(layer: Layer, initializer: Initializer, reason: str) -> Iterator[Stored]:
     form, part = layer.form, layer.kernel_part
+    if form.has_kept_gain:
+        reason += "; a learned factor beside it keeps the model's start"
+    if not form.can_be_zero and _only_value(initializer, part.view.shape) == 0:
+        raise ValueError(
+            f"The recipe wants {layer.path} to act as zero ({reason}), but it "
+            f"{form.obstacle or 'is normalized, and its gain is never zero'}. "
+            f"Put recipes.rule(..., path={layer.path!r}) first, to say what to store in it."
+        )
+
     if form.obstacle:
         yield from _despite_obstacle(layer, initializer, reason)
     elif form.normalization:
@@ -65,23 +74,19 @@ def _for_weight(layer: Layer, initializer: Initializer, reason: str) -> Iterator
             form = form.times(form.mask_rms)
         yield Stored(part, _undo(form, initializer), reason)
         if form.gain:
-            unit = _undo(Form(factor=form.gain.factor, offset=form.gain.offset), ones)
-            yield Stored(form.gain.part, unit, "a gain starts at 1")
+            unit = form.gain.form.stored_for(1.0)
+            assert unit is not None
+            yield Stored(form.gain.part, constant(float(f"{unit:.6g}")), "a gain starts at 1")
 
 
 def _despite_obstacle(layer: Layer, initializer: Initializer, reason: str) -> Iterator[Stored]:
     form, part = layer.form, layer.kernel_part
     number = _only_value(initializer, part.view.shape)
-    if form.function and number is not None:
+    if form.function and number is not None and not form.is_opaque:
         stored = form.stored_for(number)
         if stored is not None:
             yield Stored(part, constant(float(f"{stored:.6g}")), reason)
             return
-    if number == 0:
-        raise ValueError(
-            f"The recipe wants {layer.path} to act as zero ({reason}), but it {form.obstacle}. "
-            f"Put recipes.rule(..., path={layer.path!r}) first, to say what to store in it."
-        )
     if form.normalization and not (form.function or form.is_opaque):
         yield Stored(
             part, initializer, f"{reason}; only in direction, as the model fixes its scale"

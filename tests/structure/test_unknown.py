@@ -22,7 +22,11 @@ def exponentiate(x, w):
     return x @ jax.scipy.linalg.expm(w - w.T)
 
 
-@pytest.mark.parametrize("odd", [solve, exponentiate])
+def rotate(x, w):
+    return x @ (w @ X[:8])
+
+
+@pytest.mark.parametrize("odd", [solve, exponentiate, rotate])
 def test_every_tool_lists_an_unknown_layer(odd, key):
     net = jinit.trace(lambda p, x: odd(nn.relu(x @ p["a"]), p["odd"]), X, params=PARAMS)
     assert [(layer.path, layer.role) for layer in net.layers] == [("a", None)]

@@ -23,6 +23,20 @@ def straight_through(w):
     return w + lax.stop_gradient(jnp.round(w / step) * step - w)
 
 
+def asymmetric(w):
+    step = (w.max() - w.min()) / 255
+    zero_point = jnp.round(-w.min() / step)
+    return (jnp.clip(jnp.round(w / step) + zero_point, 0, 255) - zero_point) * step
+
+
+def symmetric(w):
+    return jnp.round(w * 127 / jnp.abs(w).max()) * (jnp.abs(w).max() / 127)
+
+
+def unit(w):
+    return w / jnp.linalg.norm(w, axis=0)
+
+
 def standardized(w):
     return (w - w.mean(0)) * lax.rsqrt(w.var(0) * len(w) + 1e-12)
 
@@ -35,6 +49,9 @@ FORMULAS = {
     "weight norm": lambda p: p["g"] * p["w"] / jnp.linalg.norm(p["w"], axis=0),
     "gain first": lambda p: p["w"] * (p["g"] / jnp.linalg.norm(p["w"], axis=0)),
     "gain with an offset": lambda p: p["w"] / jnp.linalg.norm(p["w"], axis=0) * (1 + p["g"]),
+    "exponential gain": lambda p: unit(p["w"]) * jnp.exp(p["g"]),
+    "softplus gain": lambda p: unit(p["w"]) * nn.softplus(p["g"]),
+    "exponential gain alone": lambda p: p["w"] * jnp.exp(p["g"]),
     "standardized": lambda p: standardized(p["w"]) * p["g"],
     "spectral with a gain": lambda p: p["w"] / jnp.linalg.norm(p["w"], 2) * p["g"],
     "gain alone": lambda p: p["w"] * p["g"],
@@ -42,6 +59,9 @@ FORMULAS = {
     "low rank, transposed": lambda p: (p["b"].T @ p["a"].T + p["w"].T).T,
     "dora": lambda p: (v := p["w"] + p["a"] @ p["b"]) / jnp.linalg.norm(v, axis=0) * p["g"],
     "straight through": lambda p: straight_through(p["w"]),
+    "factor, then quantized": lambda p: straight_through(p["w"] * 0.25),
+    "quantized, then a factor": lambda p: symmetric(p["w"]) * 0.25,
+    "with a zero point": lambda p: 3 * asymmetric(p["w"]),
     "rounded": lambda p: jnp.clip(jnp.round(p["w"] * 128), -127, 127) / 128,
     "fp8": lambda p: p["w"].astype(jnp.float8_e4m3fn).astype(float),
 }
@@ -70,6 +90,68 @@ def test_lsuv_sets_the_weight_that_is_applied(name, key):
     params = jinit.init(key, net, recipes.pytorch()) | {"b": jnp.full((2, OUTPUTS), 0.1)}
     params, _ = jinit.lsuv(net, params, X)
     assert (X @ FORMULAS[name](params) + params["bias"]).std() == pytest.approx(1, abs=1e-3)
+
+
+BASE = np.random.default_rng(2).standard_normal((INPUTS, OUTPUTS), "f")
+CANNOT_BE_SET = {
+    "identity beside it": lambda p: jnp.eye(INPUTS, OUTPUTS) + p["w"],
+    "frozen base": lambda p: BASE + 0.1 * p["w"],
+    "learned noise": lambda p: p["w"] + p["g"] * BASE,
+    "filled": lambda p: jnp.where(MASK, p["w"], 1.0),
+    "bounded below": lambda p: jnp.maximum(p["w"], 1.0),
+    "binary": lambda p: p["w"] + lax.stop_gradient(jnp.sign(p["w"]) - p["w"]),
+    "adapter with a fixed matrix": lambda p: p["w"] + BASE[:, :2] @ p["b"],
+}
+
+
+@pytest.mark.parametrize("name", CANNOT_BE_SET)
+def test_a_weight_that_cannot_be_set_is_kept_and_the_tools_say_so(name, key):
+    formula = CANNOT_BE_SET[name]
+    net = traced(formula)
+    params = jinit.init(key, net)
+    scaled, info = jinit.lsuv(net, params, X)
+    for result in (params, scaled):
+        assert all(np.all(result[leaf] == 0.5) for leaf in "wgab")
+    assert "w" in info.skipped
+    assert "w" in jinit.plan(net).obstacles
+
+
+def test_the_plan_names_a_factor_that_it_cannot_set():
+    plan = jinit.plan(traced(lambda p: p["w"] * nn.sigmoid(p["g"])))
+    assert "a learned factor beside it" in plan["w"][0].reason
+    assert "g" in plan.kept
+
+
+def test_a_positive_gain_cannot_give_zero(key):
+    with pytest.raises(ValueError, match="gain is never zero"):
+        jinit.init(key, traced(FORMULAS["exponential gain"]), jinit.zeros)
+
+
+def test_each_side_of_a_low_rank_product_has_its_own_form(key):
+    def factored(p):
+        return (3 * p["a"]) @ (p["b"] * p["g"])
+
+    params = jinit.init(key, traced(factored), jinit.ones)
+    np.testing.assert_allclose(factored(params), 2, rtol=1e-5)  # The rank.
+
+
+def test_lsuv_measures_after_a_step_size_that_multiplies_the_result(key):
+    def model(w, x):
+        step = jnp.abs(w).max(0) / 127
+        return (x @ jnp.round(w / step)) * step
+
+    scaled, _ = jinit.lsuv(jinit.trace(model, X, params=BASE), BASE, X)
+    assert model(scaled, X).std() == pytest.approx(1, abs=1e-3)
+
+
+@pytest.mark.parametrize("add", [lambda y, b: y + (b + 1), lambda y, b: y + 1 + b])
+def test_lsuv_does_not_scale_a_number_that_is_added(add):
+    def model(p, x):
+        return nn.relu(add(x @ p["w"], p["b"])) @ p["head"]
+
+    params = {"w": BASE, "b": BASE[0], "head": BASE.T}
+    scaled, _ = jinit.lsuv(jinit.trace(model, X, params=params), params, X)
+    assert model(scaled, X).std() == pytest.approx(1, abs=1e-3)
 
 
 def test_weight_norm_applies_exactly_what_was_drawn(key):

@@ -13,7 +13,7 @@ from jinit.structure.patterns.applications import Recognizer
 from jinit.structure.patterns.norms import StateKind, find_norms
 from jinit.structure.patterns.pointwise import Regions
 from jinit.structure.patterns.uses import Use, find_uses, whole_leaf
-from jinit.structure.weights.forms import PLAIN, Form
+from jinit.structure.weights.forms import OPAQUE, PLAIN, Form
 from jinit.structure.weights.reader import WeightReader
 from jinit.structure.weights.signals import Signals
 
@@ -102,7 +102,7 @@ def _form_of(weight: Value, leaf: int, recognizer: Recognizer) -> Form:
     for term in understood.terms if understood else ():
         if term.leaf == leaf and term.form.is_affine and not term.form.gain:
             return Form(factor=term.form.factor, offset=term.form.offset)
-    return Form(is_opaque=True)
+    return OPAQUE
 
 
 def _kind_of_extra(leaf: Value, read: WeightRead | None, recognizer: Recognizer) -> Kind:

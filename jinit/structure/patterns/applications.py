@@ -13,7 +13,7 @@ from jinit.structure.patterns.norms import Norm, Norms
 from jinit.structure.patterns.pointwise import Regions
 from jinit.structure.patterns.statistics import NormKind
 from jinit.structure.sites import Grouping
-from jinit.structure.weights.forms import Form
+from jinit.structure.weights.forms import OPAQUE
 from jinit.structure.weights.lookups import picked_axes
 from jinit.structure.weights.reader import WeightReader
 from jinit.structure.weights.signals import Signals
@@ -201,7 +201,7 @@ class Recognizer:
         if weight is None or not weight.terms or weight.terms[0].low_rank:
             return None
         if op.name == "div" and op not in self.norms.by_op:
-            weight = weight.with_form(lambda _: Form(is_opaque=True))
+            weight = weight.with_form(lambda _: OPAQUE)
         return Application(
             kind="norm" if norm else "scale",
             op=op,

@@ -97,10 +97,14 @@ def _result(application: Application, recognizer: Recognizer, taken: set[Op | No
         bias = recognizer.reader.read(norm.bias)
         return unbiased._replace(output=norm.bias_op.output, bias=bias, bias_op=norm.bias_op)
 
+    is_quantized = any(term.form.is_quantized for term in application.weight.terms)
     is_alone = True  # Until something else has been added, the sum is this layer's own output.
     for stop in route(product, layout, recognizer):
         is_alone = is_alone and stop.op.name != "slice_in"
         if stop.addend is None:
+            is_alone = is_alone and stop.op.name not in SUMS
+            if is_quantized and is_alone:  # The product may lack the step size until here.
+                unbiased = unbiased._replace(output=unsealed(stop.op.output), layout=stop.layout)
             continue
         if stop.op in recognizer.norms.inner:
             break
@@ -108,11 +112,10 @@ def _result(application: Application, recognizer: Recognizer, taken: set[Op | No
         if bias and _is_bias(bias, stop.layout, grouping):
             if stop.op.name == "sub" and stop.addend is stop.op.inputs[1]:
                 bias = bias.with_form(lambda form: form.times(-1))
-            output = unsealed(stop.op.output) if is_alone else unbiased.output
-            layout = stop.layout if is_alone else layout
-            return Result(
-                output=output, layout=layout, grouping=grouping, bias=bias, bias_op=stop.op
-            )
+            biased = unbiased._replace(bias=bias, bias_op=stop.op)
+            if not is_alone or bias.terms[0].form.offset:
+                return biased
+            return biased._replace(output=unsealed(stop.op.output), layout=stop.layout)
         if application.kind not in KERNELS:
             break
         is_alone = False

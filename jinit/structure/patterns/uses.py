@@ -16,9 +16,9 @@ from jinit.structure.patterns.fusion import Cut, find_cut
 from jinit.structure.patterns.routes import Result, find_results
 from jinit.structure.patterns.statistics import NormKind
 from jinit.structure.sites import Site
-from jinit.structure.weights.forms import PLAIN, Form
+from jinit.structure.weights.forms import OPAQUE, PLAIN, Form
 from jinit.structure.weights.lookups import Slicing
-from jinit.structure.weights.terms import Term, Weight, rejoin_shards
+from jinit.structure.weights.terms import Matrix, Term, Weight, rejoin_shards
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -194,14 +194,11 @@ def _site(application: Application, result: Result, share: _Share, end: Value) -
 def _use(
     application: Application, share: _Share, site: Site, bias: Part | None, result: Result
 ) -> Use:
-    form = share.term.form
-    if form.is_quantized and not form.normalization:
-        form = dataclasses.replace(form, factor=1.0, offset=0.0)
     fan_in, fan_out = _fans(application, share.view)
     return Use(
         kind=application.kind,
         part=Part(share.term.leaf, share.view),
-        form=form,
+        form=share.term.form,
         fan_in=fan_in,
         fan_out=fan_out,
         bias_part=bias,
@@ -263,20 +260,23 @@ def _low_rank_uses(application: Application, term: Term, site: Site) -> list[Use
     """Both matrices of `A @ B`, in the order in which they act on the signal."""
     assert term.low_rank is not None
     down, up = term.low_rank
-    second_outer = up.view.shape[1]
+    second_outer = up.part.view.shape[1]
     if any(span.stride >= second_outer for span in term.merged(application.outputs)):
         down, up = up, down
-    slices, outer, inner = up.view.axes
-    up = Part(up.leaf, up.view.with_axes((slices, inner, outer)))
+    leaf, view = up.part
+    slices, outer, inner = view.axes
+    up = Matrix(Part(leaf, view.with_axes((slices, inner, outer))), up.form.times(term.form.factor))
     is_adapter = term in application.weight.adapters
-    sides: dict[AdapterSide, Part] = {"down": down, "up": up}
+    if not is_adapter and (term.form.obstacle or term.form.offset):
+        down, up = down._replace(form=OPAQUE), up._replace(form=OPAQUE)
+    sides: dict[AdapterSide, Matrix] = {"down": down, "up": up}
     uses = []
-    for side, part in sides.items():
+    for side, (part, form) in sides.items():
         part.view.box()
         use = Use(
             kind="dense",
             part=part,
-            form=Form(factor=term.form.factor) if side == "up" else PLAIN,
+            form=form,
             fan_in=part.view.shape[1],
             fan_out=part.view.shape[2],
             stack=_stack(term),

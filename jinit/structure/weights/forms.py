@@ -28,8 +28,20 @@ class Gain(NamedTuple):
     part: Part
     direction: Part
     """All of that weight, arranged so that `part` broadcasts to it."""
-    factor: float = 1.0
-    offset: float = 0.0
+    form: "Form"
+    """Its own, as in `1 + g` or `exp(g)`."""
+
+    def read(self, leaves: Leaves) -> Array:
+        """The numbers by which it multiplies."""
+        return self.form.applied(self.part, leaves)
+
+    def write(self, leaves: Leaves, applied: Array) -> Array:
+        """Its leaf, such that it multiplies by these numbers."""
+        stored = (applied - self.form.offset) / self.form.factor
+        if self.form.function:
+            values = values_of(self.form.function, _SEARCHED)
+            stored = jnp.interp(stored, values, _SEARCHED, right="extrapolate")
+        return self.part.write(leaves, stored)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +51,8 @@ class Form:
     function: Callable[[Array], Array] | None = None
     normalization: Normalization | None = None
     gain: Gain | None = None
+    has_kept_gain: bool = False
+    """Whether a learned factor that cannot be set multiplies it too, as `sigmoid(g)` does."""
     mask_rms: float | None = None
     """Of a constant array that multiplies the weight. It is 1 if tracing cannot see the array."""
     is_quantized: bool = False
@@ -50,6 +64,15 @@ class Form:
         return not (self.function or self.normalization or self.is_opaque)
 
     @property
+    def can_be_gain(self) -> bool:
+        """Whether it can take any positive size, as `1 + g`, `exp(g)` and `softplus(g)` can."""
+        if self.function is None or self.normalization or self.is_opaque:
+            return self.is_affine
+        with np.errstate(all="ignore"):
+            values = values_of(self.function, _SEARCHED)
+        return bool(np.all(np.diff(values) >= 0) and values[0] < 1e-4 and values[-1] > 10)
+
+    @property
     def obstacle(self) -> str | None:
         """Why its scale cannot be set, if it cannot."""
         if self.is_opaque or (self.offset and (self.gain or self.normalization)):
@@ -58,13 +81,19 @@ class Form:
             return "goes through a nonlinear function before it is used"
         if self.normalization and (self.gain is None or self.normalization == "other"):
             return "is normalized, so the model fixes its scale"
+        if self._has_positive_size and self.factor < 0:
+            return "is normalized, and its gain cannot undo the model's negative factor"
         return None
 
     @property
     def can_be_zero(self) -> bool:
         if self.function and not self.is_opaque:
             return self.stored_for(0.0) is not None
-        return self.obstacle is None
+        return self.obstacle is None and not self._has_positive_size
+
+    @property
+    def _has_positive_size(self) -> bool:
+        return bool(self.normalization and self.gain and self.gain.form.function)
 
     def times(self, factor: float) -> "Form":
         return dataclasses.replace(self, factor=self.factor * factor, offset=self.offset * factor)
@@ -109,9 +138,10 @@ class Form:
         if self.function:
             entries = self.function(entries)
         if self.gain:
-            entries = entries * (self.gain.offset + self.gain.factor * self.gain.part.read(leaves))
+            entries = entries * self.gain.read(leaves)
         entries = self.offset + self.factor * entries
         return part.read({part.leaf: whole.write(leaves, entries)})
 
 
 PLAIN = Form()
+OPAQUE = Form(is_opaque=True)

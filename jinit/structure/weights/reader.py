@@ -4,6 +4,7 @@ import dataclasses
 
 import numpy as np
 
+from jinit.common.types import Argument
 from jinit.graph.constants import entries_of
 from jinit.graph.primitives import ONLY_MOVES, SUMS, Effect
 from jinit.graph.program import Op, Value, ancestors, constant_factor, origin
@@ -11,8 +12,9 @@ from jinit.graph.views import NotAView, View
 from jinit.structure.patterns.norms import Norm
 from jinit.structure.patterns.pointwise import Regions
 from jinit.structure.weights.forms import PLAIN, Form, Gain, Normalization
+from jinit.structure.weights.quantizers import is_rounded, quantized, with_true_factor
 from jinit.structure.weights.signals import Signals
-from jinit.structure.weights.terms import Term, Weight, side_by_side
+from jinit.structure.weights.terms import Matrix, Term, Weight, side_by_side
 
 _LONGEST_FORMULA = 64  # Ops in series. A longer one is not understood, and so is reported.
 
@@ -33,6 +35,19 @@ class WeightReader:
 
     def read(self, value: Value) -> Weight | None:
         """The weight that a value is, or None if it is none or is not understood."""
+        weight = self._so_far(value)
+        if weight is None or not any(term.form.is_quantized for term in weight.terms):
+            return weight
+        terms = []
+        for term in weight.terms:
+            if term.form.is_quantized and not (term.form.normalization or term.low_rank):
+                form = with_true_factor(term.form, value, self._signals.leaf(term.leaf))
+                term = term._replace(form=form)
+            terms.append(term)
+        return weight._replace(terms=tuple(terms))
+
+    def _so_far(self, value: Value) -> Weight | None:
+        """The same for a value in the middle of a formula, where a quantizer may be unfinished."""
         if value in self._known:
             return self._known[value]
         if not self._signals.is_weight(value) or self._depth > _LONGEST_FORMULA:
@@ -47,7 +62,7 @@ class WeightReader:
         return weight
 
     def _need(self, value: Value) -> Weight:
-        weight = self.read(value)
+        weight = self._so_far(value)
         if weight is None:
             raise _NotUnderstood
         return weight
@@ -56,8 +71,8 @@ class WeightReader:
         op = value.producer
         if op is None:
             return Weight((Term(self._signals.positions[value], View.of(value.shape)),))
-        if op.name in ("round", "floor") or (op.effect is Effect.COPY and value.is_discrete):
-            return self._need(op.inputs[0]).with_form(_quantized)
+        if is_rounded(value):
+            return self._need(op.inputs[0]).with_form(quantized)
         if op.effect in ONLY_MOVES or op.effect is Effect.LOOKUP:
             return self._need(op.inputs[0]).through(op, value)
         if op.name in ("concatenate", "stack"):
@@ -93,7 +108,7 @@ class WeightReader:
         return max(self._signals.weights_among(op.inputs), key=importance)
 
     def _is_low_rank(self, value: Value) -> bool:
-        weight = self.read(value)
+        weight = self._so_far(value)
         return bool(weight and weight.terms and weight.terms[0].low_rank)
 
     def _broadcast(self, operand: Value, op: Op) -> Weight:
@@ -134,7 +149,7 @@ class WeightReader:
         if not names.isdisjoint({"dot_general", "svd"}):
             normalization = "spectral"
             self.estimates |= self._signals.leaves_of(divisor) - self._signals.leaves_of(main)
-        return weight.with_form(lambda form: dataclasses.replace(form, normalization=normalization))
+        return _changed(weight, normalization=normalization)
 
     def _normalized(self, op: Op, norm: Norm) -> Weight:
         def normalize(form: Form) -> Form:
@@ -160,22 +175,23 @@ class WeightReader:
         return weight
 
     def _with_gain(self, weight: Weight, multiplier: Weight | None, op: Op) -> Weight:
-        """A gain that cannot be set is left out of the form, and so keeps the model's start."""
+        kept = _changed(weight, has_kept_gain=True)
         if multiplier is None or len(multiplier.terms) != 1 or len(weight.terms) != 1:
-            return weight
+            return kept
         (term,), (gain_term,) = weight.terms, multiplier.terms
-        if not gain_term.form.is_affine or term.form.gain or term.form.offset or term.low_rank:
-            return weight
+        if not gain_term.form.can_be_gain or gain_term.form.gain or gain_term.low_rank:
+            return kept
+        if term.form.gain or term.form.offset or term.low_rank:
+            return kept
         axes = [[axis] for axis in range(len(op.output.shape))]
         gain = Gain(
             part=gain_term.arranged(*(axes if gain_term.view.axes else [[]] * len(axes))),
             direction=term.arranged(*axes),
-            factor=gain_term.form.factor,
-            offset=gain_term.form.offset,
+            form=gain_term.form,
         )
         sizes = zip(gain.part.view.shape, gain.direction.view.shape, strict=True)
         if any(own not in (1, whole) for own, whole in sizes):
-            return weight
+            return kept
         gain.part.view.box()
         term = term._replace(form=dataclasses.replace(term.form, gain=gain))
         return weight._replace(terms=(term,))
@@ -192,56 +208,75 @@ class WeightReader:
                 lambda form: dataclasses.replace(form, offset=form.offset + shift)
             )
 
+        is_smaller = origin(other).size < origin(main).size
+        if is_smaller and weight.terms and _is_in_quantizer(weight):  # A zero point.
+            return weight
         if self._signals.is_constant(other):
-            return Weight(terms=(), adapters=weight.terms) if self._is_low_rank(main) else weight
+            if self._is_low_rank(main):
+                return Weight(terms=(), adapters=weight.terms + weight.adapters)
+            return _combined(weight)
         if self._shares_leaves(main, other):
             if _is_frozen(other):  # The straight-through estimator, arxiv.org/abs/1308.3432
-                return weight.with_form(_quantized)
-            if origin(other).size < origin(main).size:  # Its own mean.
+                return weight.with_form(quantized)
+            if is_smaller:  # Its own mean.
                 return weight
             raise _NotUnderstood
         if self._is_low_rank(main):  # Beside a frozen base.
             main, other, weight = other, main, self._broadcast(other, op)
         if self._is_low_rank(other) and weight.axis is None:
             return weight._replace(adapters=weight.adapters + self._need(other).terms)
-        return weight  # What else is added, such as learned noise, keeps the model's start.
+        return _combined(weight)
 
     def _clipped(self, op: Op) -> Weight:
         """Bounds far from any start change nothing. Near ones make it a function."""
         main = self._main_operand(op)
-        for bound in op.inputs:
+        weight = self._broadcast(main, op)
+        if _is_in_quantizer(weight):
+            return weight
+        for position, bound in enumerate(op.inputs):
             if bound is main:
                 continue
-            is_near = bound.number is not None and abs(bound.number) < 1
-            if is_near or (bound.number is None and origin(bound).size >= origin(main).size):
+            is_lower = op.name == "max" or (op.name == "clamp" and position == 0)
+            if bound.number is None:
+                is_far = origin(bound).size < origin(main).size
+            else:
+                is_far = bound.number <= -1 if is_lower else bound.number >= 1
+            if not is_far:
                 raise _NotUnderstood
-        return self._broadcast(main, op)
+        return weight
 
     def _selected(self, op: Op) -> Weight:
         mask, *cases = op.inputs
         weights = self._signals.weights_among(cases)
         if len(cases) != 2 or len(weights) != 1 or self._regions.source(op.output) is not op.output:
             raise _NotUnderstood
-        return _masked(self._need(weights[0]), mask, negated=weights[0] is cases[0])
+        is_first = weights[0] is cases[0]
+        weight = _masked(self._need(weights[0]), mask, negated=is_first)
+        filling = cases[1] if is_first else cases[0]
+        return weight if filling.number == 0 else _combined(weight)
 
     def _low_rank(self, op: Op) -> Weight:
         contracted, batch = op.params["dimension_numbers"]
-        parts = []
+        matrices = []
         for operand, inner, shared in zip(op.inputs, contracted, batch, strict=True):
-            weight = self._need(operand)
-            if len(weight.terms) != 1 or weight.terms[0].low_rank or shared:
+            weight = self.read(operand)
+            if weight is None or len(weight.terms) != 1 or weight.adapters:
+                raise _NotUnderstood
+            (term,) = weight.terms
+            if term.low_rank or shared:
                 raise _NotUnderstood
             outer = [axis for axis in range(len(operand.shape)) if axis not in inner]
-            parts.append(weight.terms[0].arranged(outer, inner))
-        term = Term(
-            leaf=parts[0].leaf,
+            matrices.append(Matrix(term.arranged(outer, inner), term.form))
+        first, second = matrices
+        if first.part.leaf == second.part.leaf:
+            raise _NotUnderstood
+        product = Term(
+            leaf=first.part.leaf,
             view=View.of(op.output.shape),
             slicings=self._need(op.inputs[0]).terms[0].slicings,
-            low_rank=(parts[0], parts[1]),
+            low_rank=(first, second),
         )
-        if parts[0].leaf == parts[1].leaf:
-            raise _NotUnderstood
-        return Weight((term,))
+        return Weight((product,))
 
 
 def _is_frozen(value: Value) -> bool:
@@ -252,13 +287,19 @@ def _is_frozen(value: Value) -> bool:
     return False
 
 
-def _quantized(form: Form) -> Form:
-    """Whatever brings a weight to the range of its integers is taken to be undone again."""
-    normalization = None if form.normalization == "other" else form.normalization
-    factor = form.factor if normalization else 1.0
-    return dataclasses.replace(
-        form, is_quantized=True, normalization=normalization, factor=factor, offset=0.0
-    )
+def _changed(weight: Weight, **changes: Argument) -> Weight:
+    return weight.with_form(lambda form: dataclasses.replace(form, **changes))
+
+
+def _combined(weight: Weight) -> Weight:
+    """With something that cannot be set. It may be trained weights, or a start that was chosen."""
+    return weight._replace(terms=_changed(weight, is_opaque=True).terms)
+
+
+def _is_in_quantizer(weight: Weight) -> bool:
+    """Whether it has been divided by a step size or rounded."""
+    forms = [term.form for term in weight.terms]
+    return all(form.is_quantized or form.normalization == "other" for form in forms)
 
 
 def _masked(weight: Weight, mask: Value, inverted: bool = False, negated: bool = False) -> Weight:

@@ -51,6 +51,9 @@ class Signals:
     def weights_among(self, values: Iterable[Value]) -> list[Value]:
         return [value for value in values if self.is_weight(value)]
 
+    def leaf(self, position: int) -> Value:
+        return self._program.leaves[position]
+
     def leaves_of(self, weight: Value) -> set[int]:
         """The trainable leaves from which a weight is computed."""
         if weight in self._trainable:
@@ -99,10 +102,14 @@ class Signals:
         stored = [each for each in weights if _is_stored(each)]
         if not stored or self._only_measures(product.output):
             return []
-        if len(weights) == 1:  # A layer on a constant, unless it resizes a table.
+        if len(weights) == 1:  # A layer on a constant, unless it makes a kernel or resizes a table.
+            reader = self._reader_as_kernel(product)
+            if reader and not _has_heads(reader):
+                return []
             is_matrix = origin(weights[0], through=_KEEPS_AXES).made_by != "reshape"
             return [product.output] if is_matrix and len(weights[0].shape) <= 3 else []
-        if self.leaves_of(weights[0]) & self.leaves_of(weights[1]) or self._is_low_rank(product):
+        shares_leaves = self.leaves_of(weights[0]) & self.leaves_of(weights[1])
+        if shares_leaves or self._reader_as_kernel(product):
             return []
         return [self._token_behind(self._token_side(product))]
 
@@ -121,12 +128,12 @@ class Signals:
             pending.extend(later)
         return True
 
-    def _is_low_rank(self, product: Op) -> bool:
-        """Whether it is `A @ B`, and is applied as a kernel or added to one."""
+    def _reader_as_kernel(self, product: Op) -> Op | None:
+        """The op that applies `A @ B` as a kernel or adds it to one, if any does."""
         if any(map(_is_repeated, product.inputs)):
-            return False
+            return None
         if sum(size > 1 for size in product.output.shape) < 2:
-            return False
+            return None
         value = product.output
         while value.consumers:
             op = value.consumers[0]
@@ -134,10 +141,12 @@ class Signals:
                 value = op.output
             elif op.name in ("add", "sub"):
                 base = op.other(value)
-                return base not in self._values and origin(base).size == value.size
+                is_added = base not in self._values and origin(base).size == value.size
+                return op if is_added else None
             else:
-                return op.effect is Effect.CONTRACT and op.other(value) in self._values
-        return False
+                is_applied = op.effect is Effect.CONTRACT and op.other(value) in self._values
+                return op if is_applied else None
+        return None
 
     def _token_side(self, product: Op) -> Value:
         """The operand that looks less like a kernel: it is repeated, computed or small."""
@@ -156,6 +165,11 @@ class Signals:
 
 
 _KEEPS_AXES = frozenset({Effect.COPY, Effect.SLICE})
+
+
+def _has_heads(op: Op) -> bool:
+    """As the product of queries and projected positions has (arxiv.org/abs/1901.02860)."""
+    return op.name == "dot_general" and any(op.params["dimension_numbers"][1])
 
 
 def _is_repeated(weight: Value) -> bool:

@@ -13,6 +13,14 @@ from jinit.structure.weights.forms import PLAIN, Form
 from jinit.structure.weights.lookups import Slicing, pick
 
 
+class Matrix(NamedTuple):
+    """One side of a low-rank product."""
+
+    part: Part
+    """As `(slices, outer, inner)`."""
+    form: Form
+
+
 class Term(NamedTuple):
     """One leaf's share of a weight."""
 
@@ -22,8 +30,8 @@ class Term(NamedTuple):
     form: Form = PLAIN
     slicings: tuple[Slicing, ...] = ()
     flipped: bool = False
-    low_rank: tuple[Part, Part] | None = None
-    """For `A @ B`, both as `(slices, outer, inner)`. The view is then of their product."""
+    low_rank: tuple[Matrix, Matrix] | None = None
+    """For `A @ B`. The view is then of their product."""
 
     def arranged(self, *groups: Sequence[int]) -> Part:
         """As `(slices, *groups)`, where each group of axes becomes one."""
