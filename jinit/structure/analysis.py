@@ -10,7 +10,7 @@ from jinit.structure.layer import Layer
 from jinit.structure.nodes.graph import Node
 from jinit.structure.nodes.reading import Reading
 from jinit.structure.overrides import Override, apply_overrides
-from jinit.structure.passes.attention import Scores
+from jinit.structure.passes.attention import Attention, Scores
 from jinit.structure.patterns.uses import Use
 
 
@@ -103,13 +103,19 @@ def _attention_layers(facts: Facts, layers: Mapping[Use, Layer]) -> list[Attenti
     def layers_of(projections: list[Node]) -> list[Layer]:
         return [layers[use] for node in projections for use in node.uses if not use.adapter]
 
+    def repeats(attention: Attention) -> int:
+        """A loop with no projection in it goes through the blocks of one attention."""
+        projections = attention.queries + attention.keys + attention.values
+        own = facts.repeats(attention.node)
+        return min(own, max(map(facts.repeats, projections), default=own))
+
     return [
         AttentionLayers(
             queries=layers_of(attention.queries),
             keys=layers_of(attention.keys),
             values=layers_of(attention.values),
             scores=attention.scores,
-            repeats=facts.repeats(attention.node),
+            repeats=repeats(attention),
         )
         for attention in facts.attention
     ]

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from jinit.graph.axes import Move
 from jinit.graph.program import Loop, Op, Program, Value, origin
-from jinit.structure.nodes.graph import Edge, Graph, Node, NodeKind, Unknown
+from jinit.structure.nodes.graph import Edge, Graph, Node, NodeKind, Unknown, before_dropout
 from jinit.structure.nodes.simplifying import simplify
 from jinit.structure.nodes.steps import Step
 from jinit.structure.patterns.applications import Recognizer
@@ -143,6 +143,7 @@ class _Builder:
             node.copies.append(block.uses)
         else:
             node.uses = block.uses
+            node.is_gate = kind == "scale" and _scales_softmax(node)
             node.hides_kernel = kind == "scale" and _may_mix_units(application.op, inputs)
         self.weight_reads.append(WeightRead(node, application.operand, application.op))
         self._by_block[block] = node
@@ -191,7 +192,10 @@ class _Builder:
         node = self._node(kind, value, inputs, controls, detail)
         if node.output is value:
             node.activation = step.activation
-            node.is_gate = not leaves and _is_gate(node)
+            if leaves:
+                node.is_gate = kind == "gate" and _scales_softmax(node)
+            else:
+                node.is_gate = _is_gate(node)
             if leaves and op:
                 node.hides_kernel = kind == "unknown" or _may_mix_units(op, inputs)
             if kind == "unknown":
@@ -220,6 +224,11 @@ def _is_gate(node: Node) -> bool:
     if node.output.made_by in ("sin", "cos"):  # Rotary embeddings, from positions that are inputs.
         return True
     return bool(node.inputs) and all(edge.node.is_gate for edge in node.inputs)
+
+
+def _scales_softmax(node: Node) -> bool:
+    """A softmax times a learned factor is still a gate, as in differential attention."""
+    return any(before_dropout(edge.node).kind == "softmax" for edge in node.inputs)
 
 
 def _may_mix_units(op: Op, inputs: Sequence[Edge]) -> bool:

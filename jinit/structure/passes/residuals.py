@@ -151,7 +151,10 @@ class _Finder:
 def _may_be_skip(edge: Edge, join: Node) -> bool:
     """Masks and conditions are added again and again too, but are not the stream."""
     node = edge.node
-    is_broadcast = origin(edge.value).size < join.output.size
+    if edge.factor < 0 and all(term.factor > 0 for term in join.inputs if term is not edge):
+        return False  # In `x + a * (f(x) - x)`, the difference is inside the branch.
+    is_token = node.kind == "constant"
+    is_broadcast = not is_token and origin(edge.value).size < join.output.size
     is_only_added = len(node.readers) > 2 and all(each.kind == "sum" for each in node.readers)
     return not (node.is_gate or is_broadcast or is_only_added)
 

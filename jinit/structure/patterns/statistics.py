@@ -54,13 +54,13 @@ def summarizes(summary: Value, value: Value, signals: Signals) -> bool:
     """Whether `summary` is pooled from the value, with no weight, as its mean or maximum is."""
     if summary not in signals:
         return False
-    wanted = origin(value)
+    wanted = _unmasked(value)
     pending = [(summary, False)]
     for _ in range(_MOST_VALUES):
         if not pending:
             break
         current, is_pooled = pending.pop()
-        if origin(current) is wanted:
+        if _unmasked(current) is wanted:
             return is_pooled
         op = current.producer
         if op and op.effect is not Effect.CONTRACT and not signals.weights_among(op.inputs):
@@ -90,10 +90,44 @@ def softmax_axis(op: Op) -> int | None:
     """The axis over which the result is summed, if the op is a softmax's exponential."""
     if op.name != "exp":
         return None
-    for reader, _ in readers(op.output, through={Effect.COPY}):
-        if reader.name == "reduce_sum" and reader.params["axes"]:
-            return reader.params["axes"][-1]
+    total = _sum_of(op.output) or _sum_in_logsumexp(op.inputs[0])
+    return total.params["axes"][-1] if total and total.params["axes"] else None
+
+
+def _sum_of(value: Value) -> Op | None:
+    """The op that adds up its entries, perhaps under a mask."""
+    ops = [op for op, _ in readers(value, through={Effect.COPY})]
+    for mask in [op for op in ops if op.name == "select_n" and _unmasked(op.output) is value]:
+        ops += [op for op, _ in readers(mask.output, through={Effect.COPY})]
+    return next((op for op in ops if op.name == "reduce_sum"), None)
+
+
+def _sum_in_logsumexp(exponent: Value) -> Op | None:
+    """For `x - logsumexp(x)`, the op that adds up the exponentials."""
+    difference = _unmasked(exponent).producer
+    if difference is None or difference.name != "sub":
+        return None
+    pending = [difference.inputs[1]]
+    for _ in range(_MOST_VALUES):
+        if not pending:
+            break
+        op = pending.pop(0).producer
+        if op and op.name == "reduce_sum" and _unmasked(op.inputs[0]).made_by == "exp":
+            return op
+        if op and (op.effect in KEEPS_ENTRIES or op.name in ("add", "log", "abs")):
+            pending += op.variables
     return None
+
+
+def _unmasked(value: Value) -> Value:
+    """What the value is a rearrangement of, with some entries perhaps replaced by a number."""
+    value = origin(value)
+    while value.producer and value.made_by == "select_n":
+        cases = [case for case in value.producer.inputs[1:] if case.number is None]
+        if len(cases) != 1:
+            break
+        value = origin(cases[0])
+    return value
 
 
 def _is_square(op: Op) -> bool:
