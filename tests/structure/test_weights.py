@@ -135,6 +135,12 @@ def test_each_side_of_a_low_rank_product_has_its_own_form(key):
     np.testing.assert_allclose(factored(params), 2, rtol=1e-5)  # The rank.
 
 
+def test_an_adapters_factor_can_stand_anywhere(key):
+    updates = [lambda a, b: 4 * a @ b, lambda a, b: 4 * (a @ b), lambda a, b: a @ (4 * b)]
+    nets = [traced(lambda p, update=update: p["w"] + update(p["a"], p["b"])) for update in updates]
+    assert_trees_all_equal(*(jinit.init(key, net) for net in nets))
+
+
 def test_lsuv_measures_after_a_step_size_that_multiplies_the_result(key):
     def model(w, x):
         step = jnp.abs(w).max(0) / 127

@@ -265,7 +265,10 @@ def _low_rank_uses(application: Application, term: Term, site: Site) -> list[Use
         down, up = up, down
     leaf, view = up.part
     slices, outer, inner = view.axes
-    up = Matrix(Part(leaf, view.with_axes((slices, inner, outer))), up.form.times(term.form.factor))
+    # All factors go to the second matrix, so that it does not matter where the model writes them.
+    factor = term.form.factor * down.form.factor
+    up = Matrix(Part(leaf, view.with_axes((slices, inner, outer))), up.form.times(factor))
+    down = down._replace(form=down.form.times(1 / down.form.factor))
     is_adapter = term in application.weight.adapters
     if not is_adapter and (term.form.obstacle or term.form.offset):
         down, up = down._replace(form=OPAQUE), up._replace(form=OPAQUE)
