@@ -25,7 +25,7 @@ def is_typed_key(array: Leaf) -> bool:
 
 
 def unwrap_key(array: Leaf) -> Leaf:
-    """A key's integers. Leaf other array stays as it is."""
+    """A key's integers. Any other array stays as it is."""
     return jax.random.key_data(array) if is_typed_key(array) else array
 
 

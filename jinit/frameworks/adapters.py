@@ -78,7 +78,7 @@ def is_box(value: object) -> bool:
 
 def check_immutable(path: str, leaf: Leaf) -> None:
     """Refuse a leaf that is changed in place, which a pure function cannot take or return."""
-    is_hijax_variable = is_box(leaf)  # PyTree other box has its array as its leaf.
+    is_hijax_variable = is_box(leaf)  # Any other box has its array as its leaf.
     if is_hijax_variable or isinstance(leaf, jax.Ref):
         raise TypeError(
             f"{path} is a mutable reference, and jinit needs plain arrays. For NNX, pass "

@@ -120,7 +120,7 @@ def masked(initializer: Function, mask: ArrayLike) -> Initializer:
     """`initializer` where `mask` is true, and zero elsewhere.
 
     For jinit's Xavier, He, LeCun and `variance_scaling`, each unit's fans count only its real
-    connections. Leaf other initializer keeps its scale.
+    connections. Any other initializer keeps its scale.
 
     >>> causal = jinit.masked(jinit.lecun_normal(), jnp.triu(jnp.ones((4, 4))))
     >>> round(causal.variance((4, 4)) * 16, 4)  # One per unit

@@ -21,7 +21,7 @@ _FLAGS = {
 
 
 def in_mode(model: Model, training: bool) -> Model:
-    """A copy of an NNX module in this mode. Argument other model takes its mode by keyword."""
+    """A copy of an NNX module in this mode. Any other model takes its mode by keyword."""
     if not is_nnx_module(model):
         return model
     copy = sys.modules["flax.nnx"].clone(model)
@@ -72,6 +72,6 @@ def _is_read(
             f"The model branches on a traced value when it is given {flag}=. If it is jitted, "
             f"add static_argnames={flag!r}."
         ) from error
-    except Exception:  # Nothing takes this flag. Argument other fault shows again without it.
+    except Exception:  # Nothing takes this flag. Any other fault shows again without it.
         return False
     return in_evaluation != identify({**others, **_values([flag], training=True)})
