@@ -34,7 +34,15 @@ def vision_models() -> dict[str, Callable[[], Subject]]:
 
     key = jax.random.key(0)
     vit = functools.partial(
-        models.VisionTransformer, 32, 3, 32, 8, num_heads=4, depths=[2], num_classes=10, key=key
+        models.VisionTransformer,
+        img_size=32,
+        in_channels=3,
+        dim=32,
+        patch_size=8,
+        num_heads=4,
+        depths=[2],
+        num_classes=10,
+        key=key,
     )
     makers: dict[str, Callable[[], Any]] = {
         "ViT": vit,

@@ -33,7 +33,10 @@ def nets() -> dict[str, Callable[[], Subject]]:
     models = {
         "MLP": (lambda x: hk.nets.MLP([32, 32, 4])(x), _SEQUENCES),
         "ResNet18": (lambda x: hk.nets.ResNet18(10)(x, is_training=True), _IMAGES),
-        "ResNet50 v2": (lambda x: hk.nets.ResNet50(10, resnet_v2=True)(x, True), _IMAGES),
+        "ResNet50 v2": (
+            lambda x: hk.nets.ResNet50(10, resnet_v2=True)(x, is_training=True),
+            _IMAGES,
+        ),
         "MobileNetV1": (lambda x: hk.nets.MobileNetV1()(x, is_training=True), _IMAGES),
         "DeepRNN": (deep_lstm, _SEQUENCES),
     }
@@ -57,7 +60,15 @@ def graph_networks() -> dict[str, Callable[[], Subject]]:
         return jax.ShapeDtypeStruct(shape, jnp.float32)
 
     indices, count = jax.ShapeDtypeStruct((20,), jnp.int32), jax.ShapeDtypeStruct((1,), jnp.int32)
-    graph = jraph.GraphsTuple(floats(8, 5), floats(20, 3), indices, indices, None, count, count)
+    graph = jraph.GraphsTuple(
+        nodes=floats(8, 5),
+        edges=floats(20, 3),
+        receivers=indices,
+        senders=indices,
+        globals=None,
+        n_node=count,
+        n_edge=count,
+    )
     models = {
         "GraphConvolution": twice(lambda: jraph.GraphConvolution(mlp)),
         "InteractionNetwork": twice(lambda: jraph.InteractionNetwork(mlp, mlp)),

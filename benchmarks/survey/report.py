@@ -35,8 +35,7 @@ def survey(sources: tuple[Source, ...] = get_args(Source), out: Path = Path("res
         for name, load in _SOURCES[source]().items():
             subject = load()
             net = subject.trace()
-            wrong = [f"{name}: {mistake}" for mistake in find_mistakes(subject, net)]
-            mistakes += wrong
+            mistakes += [f"{name}: {mistake}" for mistake in find_mistakes(subject, net)]
             rows.append({"source": source, "model": name, **_figures(subject, net)})
     output.table(rows)
     if mistakes:

@@ -183,9 +183,10 @@ def _batches(data: Batch, size: int, seed: int) -> Iterator[tuple[Batch, Batch]]
     """Pairs of batches that overlap by half."""
     data = jax.tree.map(np.asarray, data)
     lengths = {array.shape[:1] for array in jax.tree.leaves(data)}
-    if len(lengths) != 1 or min(lengths) < (1,):
+    has_no_examples = () in lengths or (0,) in lengths
+    if len(lengths) != 1 or has_no_examples:
         raise ValueError(f"The inputs and targets need one length above zero, but have {lengths}.")
-    ((examples,),) = lengths
+    examples = len(jax.tree.leaves(data)[0])
     size = min(size, examples)
     generator = np.random.default_rng(seed)
     while True:

@@ -28,7 +28,7 @@ def rescale(leaves: Sequence[Array], factors: Iterable[tuple[Tensor, Array]]) ->
             _rescale_gain(leaves, part, form, factor)
         elif form.offset:
             applied = form.applied(part, leaves).reshape(factor.size, -1) * factor.reshape(-1, 1)
-            leaves[part.leaf] = part.write(leaves, (applied - form.offset) / form.factor)
+            leaves[part.leaf] = part.write(leaves, form.without_factor_and_offset(applied))
         else:
             leaves[part.leaf] = _multiplied(leaves[part.leaf], part.view, factor)
     return leaves

@@ -86,7 +86,8 @@ def _out_of_reach(measured: Measured) -> Iterator[str]:
 
 def _std_called_for(layer: Layer) -> float:
     activation = layer.activation
-    return _gain(activation and activation.function, activation) / layer.fan_in**0.5
+    function = activation.function if activation else None
+    return _gain(function, activation) / layer.fan_in**0.5
 
 
 @functools.lru_cache(64)

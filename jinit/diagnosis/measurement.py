@@ -22,6 +22,7 @@ from jinit.graph.program import Value
 from jinit.graph.replay import Visited, loops_of, replay, substitute
 from jinit.structure.layer import Layer
 from jinit.structure.network import Network
+from jinit.structure.parts import Region
 from jinit.structure.passes.attention import Scores
 from jinit.structure.weights.forms import PLAIN
 
@@ -98,8 +99,8 @@ class Instrument:
             blank_loss=blank_loss,
         )
 
-    def _reduce_in_place(self, region: Hashable, leaves: list[Leaf]) -> tuple[Bundle, Sums]:
-        layer = self._weights[region]  # type: ignore[index]
+    def _reduce_in_place(self, region: Region, leaves: list[Leaf]) -> tuple[Bundle, Sums]:
+        layer = self._weights[region]
         entries = _by_slice(layer, np.asarray(leaves[layer.kernel_part.leaf]))
         members = (((region, "value"), len(entries)),)
         bundle = Bundle(shape=entries.shape[1:], flat=FlatRegions(), members=members)

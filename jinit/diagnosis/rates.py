@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array, numpy as jnp
 
 from jinit.common.arguments import as_count, as_scale
+from jinit.common.rounding import significant
 from jinit.common.tables import Section, Tabular, table
 from jinit.common.types import Argument, Function, PyTree, Scale
 from jinit.diagnosis.finding import RESTART
@@ -191,7 +192,7 @@ def _check_finite(bound: Bound) -> None:
 def _usual_rates(net: Network) -> list[float]:
     fan_in = statistics.median([layer.fan_in for layer in net.layers if layer.is_kernel] or [1])
     centre = 0.1 / fan_in**0.5
-    ladder = [float(f"{centre * 10 ** (step / 2):.2g}") for step in range(-8, 12)]
+    ladder = [significant(centre * 10 ** (step / 2), digits=2) for step in range(-8, 12)]
     return [_LOWEST_RATE, *(rate for rate in ladder if 1.5 * _LOWEST_RATE < rate <= _HIGHEST_RATE)]
 
 

@@ -12,7 +12,7 @@ from jinit.common.arrays import is_array, shape_of
 from jinit.common.types import Leaf, PyTree
 from jinit.frameworks.adapters import as_tree, check_immutable, is_box
 
-Box: TypeAlias = tuple[KeyPath, object]
+PathAndBox: TypeAlias = tuple[KeyPath, object]
 """The key path of the box around a leaf and that box, or else of the leaf and the leaf."""
 
 
@@ -50,7 +50,7 @@ class Flat:
         return jax.tree.unflatten(self.structure, self.leaves.values())
 
     @functools.cached_property
-    def boxes(self) -> list[Box]:
+    def boxes(self) -> list[PathAndBox]:
         """For each array."""
         return [box for _, leaf, box in _walk(self.tree) if is_array(leaf)]
 
@@ -76,7 +76,7 @@ class Flat:
         return self.with_leaves(dict(zip(self.paths, arrays, strict=True)))
 
 
-def _walk(tree: PyTree) -> Iterator[tuple[str, Leaf, Box]]:
+def _walk(tree: PyTree) -> Iterator[tuple[str, Leaf, PathAndBox]]:
     """Each leaf with its path. A box around one leaf adds nothing to the path."""
     for keys, node in jax.tree.leaves_with_path(tree, is_leaf=_is_box_or_none):
         inner = jax.tree.leaves_with_path(node, _is_none) if is_box(node) else [((), node)]

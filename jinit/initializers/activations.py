@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, numpy as jnp
 
 from jinit.common.arguments import as_real, check_choice
+from jinit.common.rounding import significant
 from jinit.common.types import Argument, Leaf
 
 ActivationLike: TypeAlias = str | Callable[[Array], Leaf] | None
@@ -97,7 +98,7 @@ def _identify(function: Callable[[Array], Leaf]) -> Activation:
     others_changed = values_of(function, np.where(PROBES < 0, 0, PROBES))
     if not np.allclose(y[PROBES > 0], others_changed[PROBES > 0], rtol=1e-5, equal_nan=True):
         raise ValueError("activation must be pointwise, but one output depends on other inputs.")
-    slope = float(f"{y[0] / PROBES[0]:.6g}") + 0.0
+    slope = significant(y[0] / PROBES[0], digits=6) + 0.0
     if np.isfinite(slope) and np.allclose(y, _leaky(slope)(PROBES), rtol=1e-5, atol=0):
         return _leaky(slope)
     (at_minus_one,) = y[PROBES == -1]

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jax import Array
 
+from jinit.common.rounding import significant
 from jinit.initializers.base import Initializer, Moments, Shape
 from jinit.initializers.constants import Constant, constant, ones
 from jinit.initializers.rescaled import rescaled
@@ -76,7 +77,9 @@ def _for_weight(layer: Layer, initializer: Initializer, reason: str) -> Iterator
         if form.gain:
             unit = form.gain.form.stored_for(1.0)
             assert unit is not None
-            yield Stored(form.gain.part, constant(float(f"{unit:.6g}")), "a gain starts at 1")
+            yield Stored(
+                form.gain.part, constant(significant(unit, digits=6)), "a gain starts at 1"
+            )
 
 
 def _despite_obstacle(layer: Layer, initializer: Initializer, reason: str) -> Iterator[Stored]:
@@ -85,7 +88,7 @@ def _despite_obstacle(layer: Layer, initializer: Initializer, reason: str) -> It
     if form.function and number is not None and not form.is_opaque:
         stored = form.stored_for(number)
         if stored is not None:
-            yield Stored(part, constant(float(f"{stored:.6g}")), reason)
+            yield Stored(part, constant(significant(stored, digits=6)), reason)
             return
     if form.normalization and not (form.function or form.is_opaque):
         yield Stored(
@@ -97,7 +100,7 @@ def _undo(form: Form, initializer: Initializer) -> Initializer:
     if (form.factor, form.offset) == (PLAIN.factor, PLAIN.offset):
         return initializer
     if isinstance(initializer, Constant) and isinstance(initializer.value, float | int):
-        return constant(float(f"{(initializer.value - form.offset) / form.factor + 0.0:.7g}"))
+        return constant(significant(form.without_factor_and_offset(initializer.value), digits=7))
     return rescaled(initializer, 1 / form.factor, shift=-form.offset / form.factor)
 
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from jinit.common.rounding import significant
 from jinit.initializers.base import Initializer
 from jinit.initializers.constants import constant
 from jinit.initializers.gains import gain
@@ -161,4 +162,4 @@ def _lecun(layer: Layer, factor: float) -> Initializer:
 
 def _rounded(number: float) -> float:
     """So that the plan is easy to read."""
-    return float(f"{number:.4g}")
+    return significant(number, digits=4)

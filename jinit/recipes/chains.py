@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jinit.common.rounding import significant
 from jinit.initializers.activations import Activation
 from jinit.initializers.base import Initializer
 from jinit.initializers.mirrored import Mirrored, mirrored
@@ -59,7 +60,7 @@ class Link(NamedTuple):
             factor *= (1 if self.paired_inputs else 2) / abs(_odd_slope(self.source.activation))
         factor *= max(1, columns / rows) ** 0.5
         choice = mirrored(
-            float(f"{factor:.6g}"),
+            significant(factor, digits=6),
             inputs=self.paired_inputs,
             outputs=self.paired_outputs,
             centred=self.source is not None,

@@ -42,6 +42,9 @@ class Selection(NamedTuple):
             named |= {name for name in net.template.paths if paths.names_leaf(pattern, name)}
         return named
 
+    def layers(self, net: Network, named: set[str]) -> list[Layer]:
+        return [layer for layer in net.layers if self.includes(layer, layer.path in named)]
+
     def includes(self, layer: Layer, is_named: bool) -> bool:
         if self.role and layer.role not in _listed(self.role):
             return False
@@ -112,7 +115,7 @@ def rule(
         raise ValueError("A rule needs an initializer, a bias, or both.")
     selection = Selection(path=path, kind=kind, role=role, where=where)
     named = selection.named_leaves(net)
-    chosen = [layer for layer in net.layers if selection.includes(layer, layer.path in named)]
+    chosen = selection.layers(net, named)
 
     found: list[Opinion] = []
     if initializer is not None:
@@ -129,7 +132,7 @@ def select(net: Network, selection: Selection) -> list[Layer]:
     _check_kinds("kind", selection.kind)
     _check_roles("role", selection.role)
     named = selection.named_leaves(net)
-    chosen = [layer for layer in net.layers if selection.includes(layer, layer.path in named)]
+    chosen = selection.layers(net, named)
     if not chosen:
         raise selection.nothing_matches("layer")
     return chosen
@@ -152,6 +155,7 @@ def _by_name_or_weight(
 
     claimed = set(chosen)
     for layer in net.layers:
-        if layer.bias in named and layer not in claimed and selection.includes(layer, True):
+        only_bias_is_named = layer.bias in named and layer not in claimed
+        if only_bias_is_named and selection.includes(layer, is_named=True):
             for opinion in biases([layer], choice, "by rule"):
                 yield opinion._replace(target="leaf")

@@ -59,14 +59,11 @@ def scaled(
         if isinstance(factor, float | int) and factor == 1:
             continue
         check_model_has(members, "recipes.scaled()", what)
-        for layer in members:
-            factors[layer.site] = factors.get(layer.site, 1.0) * factor
+        for member in members:
+            factors[member.site] = factors.get(member.site, 1.0) * factor
     for opinion in opinions_of(recipe, net):
-        if (
-            opinion.initializer is not None
-            and opinion.layer
-            and opinion.part == opinion.layer.kernel_part
-        ):
-            factor = factors.get(opinion.layer.site, 1.0)
+        layer = opinion.layer
+        if layer and opinion.part == layer.kernel_part and opinion.initializer is not None:
+            factor = factors.get(layer.site, 1.0)
             opinion = opinion._replace(initializer=rescaled(opinion.initializer, factor))
         yield opinion

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
+from jinit.common.rounding import significant
 from jinit.common.types import Argument
 from jinit.structure.facts import Declared, Facts
 from jinit.structure.kinds import Kind, Role
@@ -160,4 +161,4 @@ def _output_factors(graph: Graph) -> dict[Node, float]:
 
 def _rounded(factor: float) -> float:
     """To float32's digits, so that the order of the factors does not show."""
-    return float(f"{factor:.6g}")
+    return significant(factor, digits=6)

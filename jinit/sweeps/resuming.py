@@ -92,9 +92,9 @@ def _difference(again: Progress, stored: Progress, grid: Grid, examples: int) ->
 
 
 def _states_match(again: list[np.ndarray], stored: list[np.ndarray]) -> bool:
-    if [(leaf.shape, leaf.dtype) for leaf in again] != [
-        (leaf.shape, leaf.dtype) for leaf in stored
-    ]:
+    types_again = [(leaf.shape, leaf.dtype) for leaf in again]
+    types_stored = [(leaf.shape, leaf.dtype) for leaf in stored]
+    if types_again != types_stored:
         return False
     return all(_are_close(a, b) for a, b in zip(again, stored, strict=True))
 

@@ -103,7 +103,9 @@ class Runner:
             try:
                 for part in self._parts(waiting, done):
                     if len(running) == threads:
-                        finished, running = futures.wait(running, None, futures.FIRST_COMPLETED)
+                        finished, running = futures.wait(
+                            running, return_when=futures.FIRST_COMPLETED
+                        )
                         for future in finished:
                             yield from future.result()
                     # Here and not in the pool, because JAX's settings belong to a thread.
@@ -234,13 +236,11 @@ class Runner:
         leaves = [] if until == schedule.steps else self._to_host(state)
         if checkpoints:
             checkpoints.save(numbers, until, history, leaves)
-        return [
-            (
-                number,
-                Progress(step=until, history=history[row], state=[leaf[row] for leaf in leaves]),
-            )
-            for row, number in enumerate(numbers)
-        ]
+        results = []
+        for row, number in enumerate(numbers):
+            own_leaves = [leaf[row] for leaf in leaves]
+            results.append((number, Progress(step=until, history=history[row], state=own_leaves)))
+        return results
 
     def _stretch(self, state: State, part: Sequence[Run], start: int, stop: int) -> State:
         put, size = self.placement.put, self.schedule.batch_size

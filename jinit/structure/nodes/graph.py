@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple, TypeAlias
 from jinit.graph.axes import Moves
 from jinit.graph.program import Loop, Op, Value
 from jinit.initializers.activations import Activation
+from jinit.structure.parts import Region
 from jinit.structure.patterns.statistics import NormKind
 from jinit.structure.patterns.uses import Use
 
@@ -79,6 +80,11 @@ class Node:
     @property
     def loops(self) -> tuple[Loop, ...]:
         return self.op.loops if self.op else ()
+
+    @property
+    def region(self) -> Region:
+        """For a layer, the entries of its first weight. Equal for nodes that share it."""
+        return self.uses[0].part.region
 
     @property
     def edges(self) -> list[Edge]:

@@ -22,7 +22,7 @@ def find_recurrent(graph: Graph, in_branches: Container[Node]) -> set[Node]:
     by_weight: dict[Region, list[Node]] = defaultdict(list)
     for node in graph.nodes:
         if node.kind == "linear":
-            by_weight[node.uses[0].part.region].append(node)
+            by_weight[node.region].append(node)
     found = set()
     for nodes in by_weight.values():
         if nodes[0] not in in_branches and (_cycles_in_loop(nodes[0]) or _cycles_unrolled(nodes)):
@@ -49,18 +49,17 @@ def find_cells(
     for nodes in by_state.values():
         gates = len({use.part.region for node in nodes for use in node.uses})
         for node in nodes:
-            region = node.uses[0].part.region
             is_forget_gate = gates == 4 and activations.get(node) in forgetting
-            cell = by_region[region] = Cell(gates=gates, is_forget_gate=is_forget_gate, gate=region)
+            cell = Cell(gates=gates, is_forget_gate=is_forget_gate, gate=node.region)
+            by_region[node.region] = cell
             if node in activations:
                 by_activation[activations[node]] = cell
     for node in kernels:  # An input kernel's first step may have no state beside it.
         gates_fed = [activations.get(each) for each in (node, *node.readers)]
         for activation in gates_fed:
             if activation in by_activation and node not in recurrent:
-                by_region[node.uses[0].part.region] = by_activation[activation]
-    regions = {node: node.uses[0].part.region for node in kernels}
-    return {node: by_region[region] for node, region in regions.items() if region in by_region}
+                by_region[node.region] = by_activation[activation]
+    return {node: by_region[node.region] for node in kernels if node.region in by_region}
 
 
 def _state_read_by(kernel: Node) -> Node:

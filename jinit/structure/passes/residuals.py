@@ -68,7 +68,7 @@ class _Finder:
         self._kernels = kernels
         self._depths = depths
         self._skips: dict[Node, Edge] = {}
-        self._times_used = Counter(node.uses[0].part.region for node in graph.nodes if node.uses)
+        self._times_used = Counter(node.region for node in graph.nodes if node.uses)
 
     def examine(self, join: Node) -> None:
         candidates = [edge for edge in join.inputs if _may_be_skip(edge, join)]
@@ -90,7 +90,7 @@ class _Finder:
             yield node, shortcut
             if node.kind == "linear":
                 # Shared weights on both sides of a sum are the steps of an unrolled RNN.
-                if shortcut or not node.inputs or self._times_used[node.uses[0].part.region] > 1:
+                if shortcut or not node.inputs or self._times_used[node.region] > 1:
                     return
                 node, shortcut = node.inputs[0].node, node
             elif node in self._skips:

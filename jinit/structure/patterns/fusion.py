@@ -56,8 +56,10 @@ def _is_sum_of(
     value: Value, products: Container[Op], recognizer: Recognizer, depth: int = 4
 ) -> bool:
     op = unscaled(origin(value, through=ONLY_MOVES - {Effect.SLICE})).producer
-    if op is None or op in products:
-        return op is not None
+    if op is None:
+        return False
+    if op in products:
+        return True
     if op.name not in SUMS or depth == 0:
         return False
     terms = recognizer.signals.among(op.inputs)

@@ -14,6 +14,7 @@ from typing import Literal, NamedTuple, TypeAlias
 import numpy as np
 from jax import Array, numpy as jnp
 
+from jinit.common.types import Scale
 from jinit.initializers.activations import values_of
 from jinit.structure.parts import Leaves, Part
 
@@ -37,7 +38,7 @@ class Gain(NamedTuple):
 
     def write(self, leaves: Leaves, applied: Array) -> Array:
         """Its leaf, such that it multiplies by these numbers."""
-        stored = (applied - self.form.offset) / self.form.factor
+        stored = self.form.without_factor_and_offset(applied)
         if self.form.function:
             values = values_of(self.form.function, _SEARCHED)
             stored = jnp.interp(stored, values, _SEARCHED, right="extrapolate")
@@ -98,9 +99,12 @@ class Form:
     def times(self, factor: float) -> "Form":
         return dataclasses.replace(self, factor=self.factor * factor, offset=self.offset * factor)
 
+    def without_factor_and_offset(self, applied: Scale) -> Scale:
+        return (applied - self.offset) / self.factor + 0.0  # Adding 0 turns -0.0 into 0.0.
+
     def stored_for(self, applied: float) -> float | None:
         """The stored number for which the layer applies this one, if there is any."""
-        wanted = (applied - self.offset) / self.factor + 0.0
+        wanted = self.without_factor_and_offset(applied)
         if self.function is None:
             return wanted
         with np.errstate(all="ignore"):

@@ -10,6 +10,7 @@ import dataclasses
 
 import numpy as np
 
+from jinit.common.rounding import significant
 from jinit.graph.constants import run_in_numpy
 from jinit.graph.primitives import IN_NUMPY, ONLY_MOVES, Effect
 from jinit.graph.program import Op, Value, ancestors
@@ -65,7 +66,7 @@ def _slope(weight: Value, leaf: Value) -> float | None:
         slopes = np.diff(results) / np.diff(_ENTRIES)
     if not slopes.size or not np.isfinite(slopes).all():
         return None
-    slope = float(f"{slopes[0, 0]:.6g}")
+    slope = significant(slopes[0, 0], digits=6)
     return slope if slope and np.allclose(slopes, slope, rtol=1e-3, atol=0) else None
 
 
