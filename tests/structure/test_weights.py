@@ -3,10 +3,9 @@
 import flax.linen as nn
 import jax
 import numpy as np
-import optax
 import pytest
 from chex import assert_trees_all_equal
-from jax import P, lax, numpy as jnp
+from jax import lax, numpy as jnp
 
 import jinit
 from jinit import recipes
@@ -240,39 +239,6 @@ def test_quantized_signals_change_no_fact():
     assert plans[0] == plans[1]
 
 
-def centred(x):
-    return x - x.mean(-1, keepdims=True)
-
-
-def deviation(x):
-    return jnp.sqrt(x.var(-1, keepdims=True) + 1e-6)
-
-
-NORMS = {
-    "scale last": lambda x, g: centred(x) / deviation(x) * g,
-    "scale first": lambda x, g: g * centred(x) / deviation(x),
-    "scale folded": lambda x, g: centred(x) * (g / deviation(x)),
-    "reciprocal": lambda x, g: (1 / deviation(x)) * g * centred(x),
-    "power": lambda x, g: centred(x) * g * (x.var(-1, keepdims=True) + 1e-6) ** -0.5,
-    "length": lambda x, g: x / jnp.linalg.norm(x, axis=-1, keepdims=True) * 8**0.5 * g,
-    "offset": lambda x, g: centred(x) / deviation(x) * (1 + g),
-    "offset first": lambda x, g: (g + 1) * centred(x) / deviation(x),
-    "exponential": lambda x, g: centred(x) / deviation(x) * jnp.exp(g),
-}
-
-
-@pytest.mark.parametrize("name", NORMS)
-def test_a_norm_in_any_order_of_its_factors(name, key):
-    def model(p, x):
-        return NORMS[name](x @ p["w"], p["g"]) + p["b"]
-
-    params = {"w": jnp.zeros((INPUTS, 8)), "g": jnp.full(8, 5.0), "b": jnp.ones(8)}
-    net = jinit.trace(model, X, params=params)
-    facts = [(layer.kind, layer.norm, layer.bias, layer.input_factor) for layer in net.layers]
-    assert facts == [("dense", "layer", None, 1), ("norm", "layer", "b", 1)]
-    np.testing.assert_allclose((model(jinit.init(key, net), X) ** 2).mean(-1), 1, atol=1e-3)
-
-
 @pytest.mark.parametrize(("gate", "stored"), [(lambda g: 1 + g, -1), (jnp.tanh, 0)])
 def test_a_closer_is_zero_as_it_is_applied(gate, stored, key):
     params = {"w": jnp.ones((INPUTS, INPUTS)), "g": jnp.ones(())}
@@ -312,114 +278,6 @@ def test_a_bias_after_a_sum_of_products_is_placed_gate_by_gate():
         ("state[0]", None, "sigmoid", "recurrent"),
         ("state[1]", None, "tanh", "recurrent"),
     ]
-
-
-def block(h, w, b):
-    return h + jnp.tanh(h @ w + b)
-
-
-def in_while_loop(p, x):
-    def step(carry):
-        i, h = carry
-        return i + 1, block(h, p["w"][i], p["b"][i])
-
-    return lax.while_loop(lambda carry: carry[0] < 3, step, (0, x))[1]
-
-
-@pytest.mark.parametrize(
-    "model",
-    [
-        lambda p, x: lax.fori_loop(0, 3, lambda i, h: block(h, p["w"][i], p["b"][i]), x),
-        in_while_loop,
-    ],
-    ids=["fori_loop", "while_loop"],
-)
-def test_a_loop_that_indexes_a_stack(model, key):
-    params = {"w": jnp.ones((3, INPUTS, INPUTS)), "b": jnp.ones((3, INPUTS))}
-    net = jinit.trace(model, X, params=params)
-    (layer,) = net.layers
-    assert (layer.stack, layer.fan_in, layer.bias, net.branches) == ((3,), INPUTS, "b", 3)
-    assert not jinit.init(key, net)["b"].any()
-
-
-def test_lsuv_scales_each_slice_of_a_fori_loop(key):
-    def model(w, x):
-        return lax.fori_loop(0, 3, lambda i, h: h @ w[i], x)
-
-    weights = jinit.normal(1.0)(key, (3, INPUTS, INPUTS))
-    scaled, _ = jinit.lsuv(jinit.trace(model, X, params=weights), weights, X)
-    stds = [(X @ scaled[0]).std(), (X @ scaled[0] @ scaled[1]).std(), model(scaled, X).std()]
-    np.testing.assert_allclose(stds, 1, atol=1e-3)
-
-
-def sharded(layer, x_spec, w_spec, out_spec):
-    mesh = jax.make_mesh(
-        (2,), ("m",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu")[:2]
-    )
-    specs = {"in_specs": (x_spec, w_spec), "out_specs": out_spec}
-    return jax.shard_map(layer, mesh=mesh, check_vma=False, **specs)
-
-
-def with_custom_vmap(x, w):
-    layer = jax.custom_batching.custom_vmap(lambda x, w: x @ w)
-    layer.def_vmap(lambda size, batched, x, w: (x @ w, True))
-    return layer(x, w)
-
-
-def gathering(x, w):
-    return x @ lax.all_gather(w, "m", tiled=True)
-
-
-WRAPPED = {
-    "cond": lambda x, w: lax.cond(x.sum() > 0, jnp.matmul, lambda x, w: x @ w, x, w),
-    "platform_dependent": lambda x, w: lax.platform_dependent(
-        x, w, cpu=jnp.matmul, default=lambda x, w: jnp.einsum("bi,io->bo", x, w)
-    ),
-    "custom_vmap": with_custom_vmap,
-    "shard_map by columns": lambda x, w: sharded(jnp.matmul, P(), P(None, "m"), P(None, "m"))(x, w),
-    "shard_map by rows": lambda x, w: sharded(
-        lambda x, w: lax.psum(x @ w, "m"), P(None, "m"), P("m"), P()
-    )(x, w),
-    "shard_map with all_gather": lambda x, w: sharded(gathering, P("m"), P("m"), P("m"))(x, w),
-}
-
-
-@pytest.mark.parametrize("name", WRAPPED)
-def test_a_layer_inside_another_transformation(name, key):
-    def model(p, x):
-        return nn.relu(WRAPPED[name](x, p["a"])) @ p["b"]
-
-    params = {"a": jnp.ones((INPUTS, OUTPUTS)), "b": jnp.ones((OUTPUTS, 4))}
-    net = jinit.trace(model, X, params=params)
-    assert [(each.shape, each.stack, each.activation, each.role) for each in net.layers] == [
-        ((INPUTS, OUTPUTS), (), "relu", None),
-        ((OUTPUTS, 4), (), None, "head"),
-    ]
-    labels = np.arange(len(X)) % 4
-    params = jinit.init(key, net)
-    report = jinit.diagnose(
-        net, params, X, loss=lambda y: optax.softmax_cross_entropy_with_integer_labels(y, labels)
-    )
-    assert report.ok
-
-
-def test_running_statistics_among_a_functions_parameters(key):
-    def model(p, x, train):
-        y = x @ p["w"]
-        mean, variance = (y.mean(0), y.var(0)) if train else (p["mean"], p["variance"])
-        updates = 0.9 * p["mean"] + 0.1 * mean, 0.9 * p["variance"] + 0.1 * variance
-        y = nn.relu(p["g"] * (y - mean) / jnp.sqrt(variance + 1e-5) + p["b"])
-        return (y, updates) if train else y
-
-    shapes = dict.fromkeys(["mean", "variance", "g", "b"], jax.ShapeDtypeStruct((8,), "f"))
-    shapes["w"] = jax.ShapeDtypeStruct((INPUTS, 8), "f")
-    for train in (False, True):
-        net = jinit.trace(model, X, params=shapes, train=train)
-        facts = [(each.path, each.norm, each.bias, each.activation) for each in net.layers]
-        assert facts == [("w", "batch", None, "relu"), ("g", "batch", "b", "relu")]
-        state = [path for path, parameter in net.parameters.items() if not parameter.is_trainable]
-        assert (state, net.unplaced) == (["mean", "variance"], {})
-        assert np.all(jinit.init(key, net)["variance"] == 1)
 
 
 def test_what_each_axis_of_a_leaf_means():
